@@ -1,0 +1,3 @@
+from patchweave.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""Pixels to patches and back. Patches run left to right and top to bottom, in blocks of merge x merge."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchweave.media.canvas import Pixels
+from patchweave.plan.profile import Patching, PatchOrder
+
+Bytes = NDArray[np.uint8]
+Array = TypeVar("Array", bound=NDArray[Any])
+
+
+def patchify(frames: Sequence[Pixels], patching: Patching, order: PatchOrder) -> Bytes:
+    """One time step as (rows * columns, patch_length). A short step repeats its last frame.
+
+    Inside a patch the order is channel, frame, y, x, or else frame, y, x, channel.
+    """
+    side, merge = patching.patch, patching.merge
+    rows, columns = frames[0].shape[0] // side, frames[0].shape[1] // side
+    planes = 3 if order == "channels-first" else 1
+    line = np.dtype((np.void, 3 * side // planes))  # copying a patch's line as one element is several times faster
+    patches = np.empty((rows // merge, columns // merge, merge, merge, planes, patching.temporal, side), line)
+    for index, frame in enumerate(frames):
+        source = np.ascontiguousarray(frame.transpose(2, 0, 1) if planes == 3 else frame).reshape(-1).view(line)
+        blocks = source.reshape(planes, rows // merge, merge, side, columns // merge, merge)
+        stop = index + 1 if index + 1 < len(frames) else None
+        patches[..., index:stop, :] = blocks.transpose(1, 4, 2, 5, 0, 3)[..., None, :]
+    return patches.reshape(rows * columns, -1).view(np.uint8)
+
+
+def unpatchify(patches: Bytes, grid: tuple[int, int, int], patching: Patching) -> Bytes:
+    """(frames, height, width, 3), repeated frames included."""
+    steps, rows, columns = grid
+    side, merge, temporal = patching.patch, patching.merge, patching.temporal
+    blocks = (steps, rows // merge, columns // merge, merge, merge)
+    if patching.order == "channels-first":
+        pixels = patches.reshape(*blocks, 3, temporal, side, side).transpose(0, 6, 1, 3, 7, 2, 4, 8, 5)
+    else:
+        pixels = patches.reshape(*blocks, temporal, side, side, 3).transpose(0, 5, 1, 3, 6, 2, 4, 7, 8)
+    return pixels.reshape(steps * temporal, rows * side, columns * side, 3)
+
+
+def in_patch_order(values: Array, merge: int) -> Array:
+    """(rows, columns, n) as (rows * columns, n)."""
+    rows, columns, length = values.shape
+    blocks = values.reshape(rows // merge, merge, columns // merge, merge, length).swapaxes(1, 2)
+    return blocks.reshape(rows * columns, length)  # type: ignore[return-value]
+
+
+def normalised(patches: Bytes, patching: Patching) -> NDArray[np.float32]:
+    """Stored patches as the model's own processor gives them."""
+    spread = np.repeat if patching.order == "channels-first" else np.tile
+    mean, std = (spread(np.float32(value), patching.patch_length // 3) for value in (patching.mean, patching.std))  # type: ignore[arg-type]
+    return np.asarray((patches * np.float32(1 / 255) - mean) / std, np.float32)

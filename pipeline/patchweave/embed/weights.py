@@ -1,0 +1,141 @@
+"""A checkpoint's patch and position embeddings, read without torch, and the seeded stand-in for them."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchweave import hub
+from patchweave.errors import UsageError
+from patchweave.plan.profile import Patching
+
+Floats = NDArray[np.float32]
+Interpolation = Literal["bicubic", "bilinear-antialias", "bilinear-corners"]
+
+SEEDED = "seeded"
+_A, _C = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
+# How the patch embedding's name ends, and the names that positions may have under the same prefix.
+_FAMILIES = {
+    "patch_embeddings.projection.weight": ("position_embeddings",),  # ViT, DINOv2
+    "patch_embedding.weight": ("position_embedding.weight",),  # CLIP, SigLIP
+    "patch_embed.proj.weight": ("pos_embed.weight", "pos_embed"),  # Qwen, timm
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Embedding:
+    matrix: Floats  # (patch_length, width), its rows in the order frame, y, x, channel
+    bias: Floats
+    positions: Floats | None = None  # (side, side, width)
+    interpolation: Interpolation = "bicubic"
+    seed: int | None = None  # positions come from the seeded formula
+
+    @property
+    def sha256(self) -> str:
+        arrays = (self.matrix, self.bias, self.positions)
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays if array is not None)).hexdigest()
+
+
+def seeded_embedding(patching: Patching, width: int, seed: int) -> Embedding:
+    # Step k of s -> s*A + C is s*A^k + C*(1 + A + ... + A^(k-1)). Arrays of uint64 wrap as the formula does.
+    powers = np.cumprod(np.full(patching.patch_length * width, _A))
+    start = np.array([seed], np.uint64) * _A + _C
+    states = start * powers + _C * (np.cumsum(powers) - powers + np.uint64(1))
+    matrix = ((states >> np.uint64(40)) / 2**24 - 0.5).astype(np.float32).reshape(-1, width)
+    return Embedding(_channels_last(matrix.T, patching), np.zeros(width, np.float32), seed=seed)
+
+
+def seeded_positions(count: int, width: int, seed: int) -> Floats:
+    position, dimension = (np.arange(1, stop + 1, dtype=np.uint64) for stop in (count, width))
+    mixed = (position[:, None] * np.uint64(911) + dimension * np.uint64(2749) + np.uint64(seed)) * _A
+    return np.asarray((mixed >> np.uint64(40)) / 2**24 * 0.2 - 0.1, np.float32)
+
+
+def read_embedding(reference: str, patching: Patching) -> Embedding:
+    kernel, bias, table, table_name = _read_tensors(reference)
+    width = len(kernel)
+    if kernel.size != width * patching.patch_length:
+        side = kernel.shape[-1] if kernel.ndim > 2 else math.isqrt(kernel.shape[-1] // 3)
+        raise UsageError(
+            f"{reference} embeds patches of shape {kernel.shape[1:]}, not of {patching.temporal} x {patching.patch} px. "
+            f"Use --patch {side}, or --weights seeded or --store patches for another patch size."
+        )
+    is_linear = kernel.ndim == 2
+    matrix = kernel.T.copy() if is_linear else _channels_last(kernel, patching, "channels-first")
+    positions = None
+    if table is not None:
+        side = math.isqrt(len(table := table.reshape(-1, width)))
+        if len(table) - side**2 > 2:
+            raise UsageError(f"the {len(table)} positions of {reference} do not make a square grid")
+        positions = table[-(side**2) :].reshape(side, side, width)  # class tokens come first
+    interpolation: Interpolation = "bilinear-antialias" if is_linear else "bicubic"
+    if table_name.endswith("pos_embed.weight"):
+        interpolation = "bilinear-corners"
+    return Embedding(matrix, np.zeros(width, np.float32) if bias is None else bias, positions, interpolation)
+
+
+def native_sizes(path: str) -> dict[str, int]:
+    """What config.json would say of a lone .safetensors file."""
+    kernel, _, table, _ = _read_tensors(path)
+    if kernel.ndim != 4 or table is None:
+        return {}
+    return {"patch_size": kernel.shape[-1], "image_size": kernel.shape[-1] * math.isqrt(table.size // len(kernel))}
+
+
+def _channels_last(kernel: Floats, patching: Patching, order: str | None = None) -> Floats:
+    """Decoded pixels are channels-last, so reorder the weights once and never the pixels."""
+    if (order or patching.order) == "channels-first":
+        kernel = kernel.reshape(len(kernel), 3, -1).swapaxes(1, 2)
+    return np.ascontiguousarray(kernel.reshape(len(kernel), -1).T)
+
+
+def _read_tensors(reference: str) -> tuple[Floats, Floats | None, Floats | None, str]:
+    import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16
+    from safetensors import SafetensorError, safe_open
+
+    def read(name: str) -> Floats | None:
+        if name not in files:
+            return None
+        with safe_open(single or hub.require_file(reference, files[name]), "np") as file:
+            return np.asarray(file.get_tensor(name), np.float32)
+
+    try:
+        single = _single_file(reference)
+        if single:
+            with safe_open(single, "np") as file:
+                files = dict.fromkeys(file.keys(), "")
+        else:
+            files = hub.read_config(reference, "model.safetensors.index.json").get("weight_map", {})
+        for ending, position_endings in _FAMILIES.items():
+            for name in (name for name in files if name.endswith(ending)):
+                tables = (name.removesuffix(ending) + other for other in position_endings)
+                table_name = next((table for table in tables if table in files), "")
+                kernel = read(name)
+                assert kernel is not None
+                return kernel, read(name.removesuffix("weight") + "bias"), read(table_name), table_name
+    except SafetensorError as error:
+        raise UsageError(f"{reference} is not a readable safetensors checkpoint: {error}") from None
+    raise UsageError(f"{reference} has no safetensors weights with a ViT, DINOv2, CLIP, SigLIP or Qwen patch embedding")
+
+
+def _single_file(reference: str) -> Path | None:
+    path = Path(reference).expanduser()
+    return path if path.is_file() else hub.find_file(reference, "model.safetensors")
+
+
+def checkpoint_sha256(reference: str) -> str:
+    """Of all the weights, for the store that depends on all of them."""
+    single = _single_file(reference)
+    shards = {} if single else hub.read_config(reference, "model.safetensors.index.json").get("weight_map", {})
+    paths = [single] if single else [hub.require_file(reference, name) for name in sorted(set(shards.values()))]
+    if not paths:
+        raise UsageError(f"{reference} has no safetensors weights")
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Reads headers into facts, and carries out plans as pixels."""

@@ -1,0 +1,109 @@
+"""Opens a video so that it can reach nothing but its own bytes, and checks it against the limits."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import IO, Any
+
+from patchweave import watchdog
+from patchweave.errors import SampleError
+from patchweave.media.signatures import HEAD_BYTES, is_mp4, why_unreadable
+from patchweave.options import Options
+
+# No protocol is called `none`, and no format on this list follows references to other files.
+_SEALED = {"protocol_whitelist": "none", "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"}
+
+
+@contextlib.contextmanager
+def open_container(file: IO[bytes], max_pixels: int) -> Iterator[Any]:
+    """Whatever FFmpeg raises inside this block rejects the sample."""
+    import av
+
+    file.seek(0)
+    head = file.read(HEAD_BYTES)
+    file.seek(0)
+    # Opening normally decodes a frame to learn about each stream. An MP4's header has already said it all.
+    decoding = {"codec_whitelist": "none"} if is_mp4(head) else {"max_pixels": str(min(max_pixels, 2**31 - 1))}
+    try:
+        container = av.open(_Nameless(file), "r", None, decoding, _SEALED, metadata_errors="replace", buffer_size=2**16)
+    except (av.FFmpegError, OSError, ValueError):
+        raise SampleError(why_unreadable(head, "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg")) from None
+    try:
+        with container:
+            yield container
+    except av.FFmpegError as error:
+        raise SampleError(f"the video is damaged ({error.strerror})") from None
+
+
+class _Nameless:
+    """FFmpeg would take a file's name as a hint of its format."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return self._seek(offset, whence)
+        except (OSError, ValueError, OverflowError):  # a damaged index can point anywhere
+            return -1
+
+
+def main_stream(container: Any) -> Any:
+    """As players choose: the first stream marked default, or else the first. Cover art does not count."""
+    from av.stream import Disposition
+
+    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not streams:
+        raise SampleError("it has no video stream" + (", only audio" if container.streams.audio else ""))
+    streams = [stream for stream in streams if stream.codec_context is not None and stream.time_base]
+    if not streams:
+        raise SampleError("its video codec is not supported; convert it to H.264")
+    return max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & Disposition.default)))
+
+
+def decoder_of(stream: Any, max_pixels: int) -> Any:
+    decoder = stream.codec_context
+    decoder.thread_count = 1  # the job is already spread over every core
+    decoder.options = {"max_pixels": str(min(max_pixels, 2**31 - 1))}
+    return decoder
+
+
+def packets_of(container: Any, stream: Any) -> Iterator[Any]:
+    # PyAV fails on a stream that first appears mid-file, and only after the last real packet.
+    with contextlib.suppress(IndexError):
+        for count, packet in enumerate(container.demux(stream)):
+            if count % 64 == 0:
+                watchdog.progress()
+            if packet.size:
+                yield packet
+
+
+def from_first_key(container: Any, stream: Any) -> Iterator[Any]:
+    """A capture may start with packets that nothing can decode."""
+    return itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
+
+
+def refuse_large(width: int, height: int, limits: Options) -> None:
+    if width * height > limits.max_video_pixels:
+        raise SampleError(f"{width}x{height} is past max_video_pixels ({limits.max_video_pixels:,})")
+
+
+def refuse_long(frames: int, seconds: float, limits: Options) -> None:
+    if frames > limits.max_video_frames:
+        raise SampleError(f"it has more frames than max_video_frames ({limits.max_video_frames:,})")
+    if seconds > limits.max_video_seconds:
+        raise SampleError(f"{seconds:,.0f} s is longer than max_video_seconds ({limits.max_video_seconds:,g})")
+
+
+def refuse_truncated(head: bytes, size: int) -> None:
+    """Matroska and AVI state their own length, and FFmpeg plays a shorter file without complaint."""
+    declared = 0
+    if head.startswith(b"RIFF") and (length := int.from_bytes(head[4:8], "little")) != 2**32 - 1:
+        declared = length + 8
+    elif head.startswith(b"\x1aE\xdf\xa3") and 0 < (start := head.find(b"\x18S\x80g") + 4) - 4 < len(head) - 12:
+        width = 9 - head[start].bit_length()
+        unknown = 2 ** (7 * width) - 1  # as live recordings write it
+        if (length := int.from_bytes(head[start : start + width]) & unknown) != unknown:
+            declared = start + width + length
+    if declared > size + 1:  # some writers count a final padding byte that they leave out
+        raise SampleError(f"the video is truncated: it has {size:,} of the {declared:,} bytes that its header gives")

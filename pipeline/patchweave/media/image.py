@@ -1,0 +1,224 @@
+"""Still images: headers through Pillow, pixels through libjpeg-turbo or Pillow, and one SIMD resize."""
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import cykooz_resizer as simd
+import numpy as np
+import simplejpeg
+from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+
+from patchweave.errors import PatchweaveError, SampleError
+from patchweave.media import colour
+from patchweave.media.canvas import Canvas, Orientation, Pixels
+from patchweave.media.signatures import HEAD_BYTES, why_unreadable
+from patchweave.plan.facts import ImageFacts
+
+# Never Pillow's whole list: EPS would run Ghostscript.
+_COMMON_FORMATS = (JpegImagePlugin.JpegImageFile.format, PngImagePlugin.PngImageFile.format)
+_OTHER_FORMATS = ("WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+_EXIF_ORIENTATIONS = {
+    2: Orientation(flip_x=True),
+    3: Orientation(flip_x=True, flip_y=True),
+    4: Orientation(flip_y=True),
+    5: Orientation(True),
+    6: Orientation(True, flip_x=True),
+    7: Orientation(True, flip_x=True, flip_y=True),
+    8: Orientation(True, flip_y=True),
+}
+_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3", "box": "box"}
+_MISSING_PIXELS = re.compile(r"(?i)premature end|bad huffman|bad arithmetic|instead of RST")
+
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
+
+
+@dataclass(frozen=True, slots=True)
+class ImageHeader:
+    facts: ImageFacts
+    orientation: Orientation
+    icc: bytes | None
+    is_plain_jpeg: bool
+
+
+@contextlib.contextmanager
+def open_image(file: IO[bytes], max_pixels: int) -> Iterator[Image.Image]:
+    """Whatever a decoder raises inside this block rejects the sample."""
+    if Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels
+    try:
+        image = _identify(file)
+        if image.width * image.height > max_pixels:
+            raise SampleError(f"{image.width}x{image.height} is past max_image_pixels ({max_pixels:,})")
+        yield image
+    except PatchweaveError:
+        raise
+    except Image.DecompressionBombError:
+        raise SampleError(f"its size is past max_image_pixels ({max_pixels:,})") from None
+    except MemoryError:
+        raise SampleError("there was not enough memory to decode it; free some and use --retry") from None
+    except Exception as error:  # on bad bytes Pillow's plugins raise nearly every built-in type
+        raise SampleError(f"the image is truncated or damaged ({error})") from None
+
+
+def _identify(file: IO[bytes]) -> Image.Image:
+    with contextlib.suppress(UnidentifiedImageError):
+        return Image.open(file, formats=_COMMON_FORMATS)
+    _register_other_formats()
+    with contextlib.suppress(UnidentifiedImageError):
+        return Image.open(file, formats=_OTHER_FORMATS)
+    file.seek(0)
+    raise SampleError(why_unreadable(file.read(HEAD_BYTES), "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC"))
+
+
+@functools.cache
+def _register_other_formats() -> None:
+    import pi_heif
+    from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, TiffImagePlugin, WebPImagePlugin  # noqa: F401
+
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+    pi_heif.register_heif_opener(decode_threads=1, thumbnails=False, depth_images=False, aux_images=False)
+
+
+def read_header(image: Image.Image) -> ImageHeader:
+    orientation = _orientation(image)
+    icc = image.info.get("icc_profile")
+    is_plain_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+    facts = ImageFacts(*orientation.sides(*image.size))
+    return ImageHeader(facts, orientation, icc if isinstance(icc, bytes) else None, is_plain_jpeg)
+
+
+def _orientation(image: Image.Image) -> Orientation:
+    if image.format in ("TIFF", "HEIF"):  # their decoders have applied it
+        return Orientation()
+    try:
+        # The base method, because PNG's own decodes the whole picture in search of late metadata.
+        return _EXIF_ORIENTATIONS.get(Image.Image.getexif(image).get(0x0112, 1), Orientation())
+    except Exception:  # faulty EXIF is common, and says nothing about the pixels
+        return Orientation()
+
+
+def decode_image(file: IO[bytes], header: ImageHeader, canvas: Canvas) -> Pixels:
+    if header.is_plain_jpeg and (pixels := _decode_jpeg(file.read(), header, canvas)) is not None:
+        return pixels
+    with open_image(file, header.facts.width * header.facts.height) as image:
+        scale = _jpeg_scale(header, canvas) if image.format in ("JPEG", "MPO") else 1
+        if scale > 1:
+            image.draft(None, (image.width // scale, image.height // scale))
+        return render(image, header, canvas, scale)
+
+
+def render(image: Image.Image, header: ImageHeader, canvas: Canvas, scale: int = 1) -> Pixels:
+    """The current frame of an open image, which was decoded at 1/scale of its size."""
+    nclx = image.info.get("nclx_profile") or {}
+    image = _opaque(image)
+    if scale == 1 and header.orientation.sides(*image.size) != (header.facts.width, header.facts.height):
+        raise SampleError("its pixels do not have the size that its header gives")
+    size, options = _resizing(header, canvas, scale)
+    small = Image.new(image.mode, size)
+    simd.Resizer().resize_pil(image, small, options)
+    pixels = _in_srgb(small, header.icc)
+    tags = (nclx.get("transfer_characteristics", 0), nclx.get("color_primaries", 0))
+    if not header.icc and colour.needs_conversion(*tags):
+        pixels = colour.to_srgb(pixels.astype(np.uint16) * 257, *tags)
+    return canvas.padded(header.orientation.apply(pixels))
+
+
+def _decode_jpeg(data: bytes, header: ImageHeader, canvas: Canvas) -> Pixels | None:
+    """None leaves an oddity to Pillow. Strict decoding comes first because Pillow paints over missing data."""
+    scale = _jpeg_scale(header, canvas)
+    stored = header.orientation.sides(header.facts.width, header.facts.height)
+    width, height = (math.ceil(side / scale) for side in stored)
+    try:
+        reduced = {"min_width": width, "min_height": height} if scale > 1 else {}
+        # Some cameras leave out the end marker. If pixels are missing too, the decoder still says so.
+        full = simplejpeg.decode_jpeg(data if data.endswith(b"\xff\xd9") else data + b"\xff\xd9", **reduced)
+    except (ValueError, MemoryError) as error:
+        if _MISSING_PIXELS.search(str(error)):
+            raise SampleError(f"the image is truncated or damaged ({error})") from None
+        return None
+    if full.shape[:2] != (height, width):
+        return None
+    size, options = _resizing(header, canvas, scale)
+    small = simd.ImageData(*size, simd.PixelType.U8x3)
+    simd.Resizer().resize(simd.ImageData(width, height, simd.PixelType.U8x3, full.tobytes()), small, options)
+    pixels: Pixels = np.frombuffer(small.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
+    mode = "L" if header.icc and header.icc[16:20] == b"GRAY" else "RGB"
+    if header.icc and colour.icc_transform(header.icc, mode):
+        pixels = _in_srgb(Image.fromarray(pixels).convert(mode), header.icc)
+    return canvas.padded(header.orientation.apply(pixels))
+
+
+def _jpeg_scale(header: ImageHeader, canvas: Canvas) -> int:
+    """JPEG decodes at 1/2, 1/4 or 1/8. Down to twice the target that moves pixels by a quarter of a level."""
+    spare = min(header.facts.width / canvas.placement.width, header.facts.height / canvas.placement.height) / 2
+    return next((scale for scale in (8, 4, 2) if scale <= spare), 1)
+
+
+def _resizing(header: ImageHeader, canvas: Canvas, scale: int) -> tuple[tuple[int, int], Any]:
+    """The size and source box of the canvas's visible part, in stored orientation: turning fewer pixels is cheaper."""
+    place, turn = canvas.placement, header.orientation
+    left, top, width, height = canvas.visible
+    left = place.width - left - width if turn.flip_x else left
+    top = place.height - top - height if turn.flip_y else top
+    across, down = (
+        _source_range(left, width, place.width, header.facts.width / scale),
+        _source_range(top, height, place.height, header.facts.height / scale),
+    )
+    across, down = (down, across) if turn.transpose else (across, down)
+    if canvas.filter == "nearest":
+        algorithm = simd.ResizeAlg.nearest()
+    else:
+        algorithm = simd.ResizeAlg.convolution(simd.FilterType[_FILTERS[canvas.filter]])
+    box = simd.CropBox(across[0], down[0], across[1], down[1])
+    return turn.sides(width, height), simd.ResizeOptions(algorithm, False, box)
+
+
+def _source_range(start: int, length: int, scaled: int, source: float) -> tuple[float, float]:
+    # In binary fractions, so that start plus length cannot round past the edge.
+    first, last = (math.floor(edge * source / scaled * 2**20) / 2**20 for edge in (start, start + length))
+    return first, last - first
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Loaded, 8 bits deep and over white, in mode L, RGB or CMYK."""
+    key = _colour_key(image)
+    image.load()
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        peak = 65_535 if image.mode.startswith("I;16") else _float_range(float(np.nanmax(values)))
+        grey = np.nan_to_num(values * np.float32(255 / peak)).clip(0, 255).round().astype(np.uint8)
+        return Image.fromarray(grey if key is None else np.where(values == key, np.uint8(255), grey))
+    if key is not None:
+        image.info["transparency"] = key
+    if image.has_transparency_data:
+        grey_only = image.mode in ("1", "L", "LA")
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+        return image.convert("L") if grey_only else image
+    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+
+
+def _float_range(peak: float) -> float:
+    """Integer and float TIFFs do not say what white is."""
+    return next((limit for limit in (1, 255, 65_535) if peak <= limit), peak)
+
+
+def _colour_key(image: Any) -> Any:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    key = image.info.get("transparency")
+    packing = image.tile[0].args if key is not None and image.format == "PNG" and image.tile else None
+    if packing == "RGB;16B":
+        return tuple(value >> 8 for value in key)
+    return key * {"L;2": 85, "L;4": 17}[packing] if packing in ("L;2", "L;4") else key
+
+
+def _in_srgb(image: Image.Image, icc: bytes | None) -> Pixels:
+    if icc and (transform := colour.icc_transform(icc, image.mode)):
+        image = transform.apply(image)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -1,0 +1,200 @@
+"""A video's displayed size and timeline, at the least cost that its container allows."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import IO, Any
+
+import av
+import numpy as np
+
+from patchweave.errors import SampleError
+from patchweave.media import container as containers
+from patchweave.media import timeline as timelines
+from patchweave.media.canvas import Orientation
+from patchweave.media.mp4 import Matrix, Movie, read_movie
+from patchweave.media.signatures import HEAD_BYTES, is_mp4
+from patchweave.media.timeline import Timeline
+from patchweave.options import Options
+from patchweave.plan import frames as frame_choice
+from patchweave.plan.facts import VideoFacts
+from patchweave.plan.frames import Sampling
+from patchweave.samples import Media
+
+_TRIAL_PACKETS = 8
+_SECONDS_WORTH_A_SEEK = 15
+_coded_pictures: dict[tuple[str, bytes], "_Picture"] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    facts: VideoFacts
+    timeline: Timeline
+    stream_index: int
+    orientation: Orientation
+
+
+@dataclass(frozen=True, slots=True)
+class _Picture:
+    width: int
+    height: int
+    pixel_aspect: Fraction | None
+
+
+def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, samplings: Sequence[Sampling]) -> Video:
+    """Given all the `samplings` that will be planned, a long Matroska file's timeline may hold just what they need."""
+    head = file.read(HEAD_BYTES)
+    containers.refuse_truncated(head, size)
+    movie = read_movie(file, size) if is_mp4(head) else None
+    if movie:  # before FFmpeg spends memory on the index
+        most = max((track.sample_count for track in movie.tracks.values() if track.is_video), default=0)
+        containers.refuse_long(most, 0, limits)
+    with containers.open_container(file, limits.max_video_pixels) as container:
+        stream = containers.main_stream(container)
+        containers.refuse_large(stream.width, stream.height, limits)
+        if container.format.name not in ("mpegts", "mpeg"):  # whose durations are guesses
+            declared = stream.duration * stream.time_base if stream.duration else (container.duration or 0) / 1e6
+            containers.refuse_long(stream.frames, float(declared), limits)
+        timeline: Timeline | None
+        if movie and stream.id in movie.tracks:
+            picture, matrix, timeline = _read_mp4(container, stream, movie, size, limits)
+        else:
+            picture, matrix, timeline = _read_stream(container, stream, media, limits, samplings)
+        containers.refuse_large(picture.width, picture.height, limits)
+        timeline = timeline or _decoded_timeline(file, stream.index, limits)
+        orientation = _orientation(matrix)
+        aspect = stream.sample_aspect_ratio or picture.pixel_aspect or 1
+        width, height = orientation.sides(round(picture.width * aspect), picture.height)
+        if width <= 0 or height <= 0:
+            raise SampleError("the video's header gives no picture size")
+        facts = _facts(timeline, stream, width, height)
+        containers.refuse_long(len(facts.ticks), float(facts.duration), limits)
+        return Video(facts, timeline, stream.index, orientation)
+
+
+def _facts(timeline: Timeline, stream: Any, width: int = 1, height: int = 1) -> VideoFacts:
+    times = timeline.times
+    keys = timeline.keys if timeline.counted else np.searchsorted(times, timeline.keys[timeline.keys >= times[0]])
+    has_audio = bool(stream.container.streams.audio)
+    end = timeline.end - int(times[0])
+    return VideoFacts(width, height, times - times[0], end, stream.time_base, keys[keys < len(times)], has_audio)
+
+
+def _orientation(matrix: Matrix) -> Orientation:
+    a, b, c, d = matrix
+    return Orientation(False, a < 0, d < 0) if abs(a) >= abs(b) else Orientation(True, c < 0, b < 0)
+
+
+def _read_mp4(container: Any, stream: Any, movie: Movie, size: int, limits: Options) -> tuple[_Picture, Matrix, Timeline]:
+    track = movie.tracks[stream.id]
+    packets = containers.packets_of(container, stream)
+    first = next(packets, None)
+    timeline = timelines.from_index(stream, track, first, size, movie.is_fragmented)
+    if timeline is None:
+        scanned = timelines.read_packets(itertools.chain([first] if first else [], packets), stream, limits)
+        timeline = timelines.from_packets(scanned, stream, times_are_true=True)
+    return _coded_picture(stream, first), track.matrix, timeline
+
+
+def _coded_picture(stream: Any, packet: Any) -> _Picture:
+    """The codec's own size and pixel shape, which the container need not repeat."""
+    header = stream.codec_context
+    stated = _Picture(stream.width, stream.height, None)
+    if header.name not in ("h264", "hevc", "mpeg4") or not header.extradata:
+        return stated
+    key = (header.name, header.extradata)
+    if key not in _coded_pictures:
+        decoder: Any = av.CodecContext.create(header.name, "r")
+        # The decoder reads the parameter sets, and then gives up for want of room for a frame.
+        decoder.extradata, decoder.thread_count, decoder.options = header.extradata, 1, {"max_pixels": "1"}
+        with contextlib.suppress(av.FFmpegError):
+            decoder.decode(packet)
+        if not (decoder.width and decoder.height):
+            return stated
+        if len(_coded_pictures) > 1000:
+            _coded_pictures.clear()
+        _coded_pictures[key] = _Picture(decoder.width, decoder.height, decoder.sample_aspect_ratio)
+    return _coded_pictures[key]
+
+
+def _read_stream(
+    container: Any, stream: Any, media: Media, limits: Options, samplings: Sequence[Sampling]
+) -> tuple[_Picture, Matrix, Timeline | None]:
+    """No timeline where packets turn out not to be one to a frame."""
+    name = container.format.name
+    is_matroska = name.startswith("matroska")
+    decoder = containers.decoder_of(stream, limits.max_video_pixels)
+    packets = containers.from_first_key(container, stream)
+    trial = list(itertools.islice(packets, 1 if is_matroska else _TRIAL_PACKETS))
+    frames = list(_decode_all(decoder, trial))
+    if not frames:
+        raise SampleError("its first frame cannot be decoded")
+    picture = _Picture(frames[0].width, frames[0].height, decoder.sample_aspect_ratio)
+    turn = frames[0].side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(bytes(turn), np.int32)[:5].tolist() if turn else (1, 0, 0, 0, 1)
+    matrix = (a, b, c, d)
+
+    is_long = (container.duration or 0) / 1e6 > 8 * _SECONDS_WORTH_A_SEEK
+    if is_matroska and is_long and samplings and trial[0].pts is not None:
+        with contextlib.suppress(LookupError, av.FFmpegError):
+            return picture, matrix, _sparse_timeline(container, stream, trial[0].pts, media, limits, samplings)
+        container.seek(trial[0].pts, stream=stream)
+        trial, packets = [], containers.from_first_key(container, stream)
+
+    # AVI has no presentation times to reorder by, and a program stream has them only for some frames.
+    times_are_true = name != "mpeg" and not (name in ("avi", "asf") and decoder.has_b_frames)
+    scanned = timelines.read_packets(itertools.chain(trial, packets), stream, limits)
+    timeline = timelines.from_packets(scanned, stream, times_are_true)
+    expected = len(trial) if timeline.counted else int(np.isin(scanned.pts[: len(trial)], timeline.times).sum())
+    if scanned.has_empty_frames or (not is_matroska and len(frames) != expected):
+        return picture, matrix, None
+    return picture, matrix, timeline
+
+
+def _decoded_timeline(file: IO[bytes], stream_index: int, limits: Options) -> Timeline:
+    with containers.open_container(file, limits.max_video_pixels) as container:
+        stream = container.streams[stream_index]
+        decoder = containers.decoder_of(stream, limits.max_video_pixels)
+        return timelines.from_frames(_decode_all(decoder, containers.from_first_key(container, stream)), stream)
+
+
+def _decode_all(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
+    for packet in itertools.chain(packets, [None]):
+        with contextlib.suppress(av.InvalidDataError):
+            yield from decoder.decode(packet)
+
+
+def _sparse_timeline(
+    container: Any, stream: Any, origin: int, media: Media, limits: Options, samplings: Sequence[Sampling]
+) -> Timeline:
+    """Matroska indexes only keyframes, so read packets just around the wanted times. LookupError if that won't do."""
+
+    def scan(ranges: list[tuple[int, int]]) -> Timeline:
+        packets = timelines.read_packets(timelines.packets_near(container, stream, sorted(ranges)), stream, limits)
+        timeline = timelines.from_packets(packets, stream, times_are_true=True)
+        if timeline.counted:
+            raise LookupError
+        return timeline
+
+    tick = stream.time_base
+    declared_end = origin + math.ceil(container.duration / 1e6 / tick)
+    ranges = [(origin, origin), (declared_end, 2**62)]
+    outline = _facts(scan(ranges), stream)
+    span = frame_choice.span_of(outline, media.start, media.end)
+    wanted = []
+    for sampling in samplings:
+        count, interval = frame_choice.instants(sampling, span, tick) or (2**62, Fraction(0))
+        if count * (_SECONDS_WORTH_A_SEEK + 2 * sampling.snap_seconds) > outline.duration:
+            raise LookupError
+        reach = math.ceil(sampling.snap_seconds / tick) + 1
+        wanted.append([math.floor((span.start + index * interval) / tick) for index in range(count)])
+        ranges += [(origin + max(0, time - reach), origin + time + reach) for time in wanted[-1]]
+    timeline = scan(ranges)
+    for times in wanted:
+        # Two times on one frame make the planner look at that frame's neighbours, which were not all read.
+        if len(np.unique(np.searchsorted(timeline.times - origin, times, side="right"))) < len(times):
+            raise LookupError
+    return timeline

@@ -1,0 +1,1 @@
+"""Pure decisions: header facts and settings in; frame times, grids and token counts out."""

@@ -1,0 +1,41 @@
+"""What headers say about a media item. Sizes are as displayed: upright, with square pixels."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFacts:
+    width: int
+    height: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class VideoFacts:
+    width: int
+    height: int
+    ticks: Integers  # when each frame appears, ascending from 0
+    end_tick: int
+    tick_seconds: Fraction
+    keyframes: Integers | None = None  # indices into `ticks`; None if every frame costs the same
+    has_audio: bool = False
+
+    @property
+    def duration(self) -> Fraction:
+        return self.end_tick * self.tick_seconds
+
+
+def steady_video(width: int, height: int, frame_count: int, frame_rate: float, has_audio: bool = False) -> VideoFacts:
+    ticks = np.arange(frame_count, dtype=np.int64)
+    return VideoFacts(width, height, ticks, frame_count, 1 / as_fraction(frame_rate), None, has_audio)
+
+
+def as_fraction(value: float) -> Fraction:
+    """0.1 as a tenth and 29.97002997002997 as 30000/1001, which is what whoever wrote them meant."""
+    simple = Fraction(value).limit_denominator(10**6)
+    return simple if float(simple) == value else Fraction(value)

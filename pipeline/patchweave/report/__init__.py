@@ -1,0 +1,1 @@
+"""Budgets and samples, for people to look at."""

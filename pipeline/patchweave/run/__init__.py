@@ -1,0 +1,1 @@
+"""Units, workers and resuming."""

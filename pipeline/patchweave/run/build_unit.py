@@ -1,0 +1,105 @@
+"""The worker's side of `build`: one unit in, one shard out. Running it twice gives the same bytes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import astuple, replace
+
+from patchweave import watchdog
+from patchweave.errors import SampleError
+from patchweave.media.items import Probe
+from patchweave.plan.budget import BudgetRow, rejected_row, totals_of
+from patchweave.plan.overflow import items_of
+from patchweave.plan.profile import ItemPlan
+from patchweave.run.job import BuildJob
+from patchweave.run.payloads import PayloadMaker
+from patchweave.run.prepare import LostItem, Prepared, Tokeniser, lose, prepare, prober
+from patchweave.run.receipts import Built, origin_of, publish_shard, waiting_path
+from patchweave.run.units import Unit
+from patchweave.samples import Media, Sample
+from patchweave.sequence.assemble import assemble
+from patchweave.sequence.attachment import attach_previous
+from patchweave.shards.schema import ItemRecord, budget_table
+from patchweave.shards.writer import ShardWriter, writing_shard
+from patchweave.sources.blobs import prefetched
+
+
+@dataclass(slots=True)
+class _Progress:
+    job: BuildJob
+    unit: Unit
+    writer: ShardWriter
+    probe: Callable[[Media], Probe]
+    stored: dict[tuple[Media, ItemPlan], int] = field(default_factory=dict)  # media rows, so that each is stored once
+
+
+@functools.lru_cache(maxsize=1)
+def _tools(job: BuildJob) -> tuple[Tokeniser, PayloadMaker]:
+    return Tokeniser(job.vocabulary), PayloadMaker(job)
+
+
+def build_unit(job: BuildJob, unit: Unit) -> Built:
+    description = job.description
+    if description.store == "features":  # patches first; `encode_unit` then replaces the media file
+        description = replace(description, store="patches", width=description.patching.patch_length)
+    with writing_shard(job.root, description) as writer:
+        progress = _Progress(job, unit, writer, prober(job.options, [job.profile]))
+        rows = []
+        for position, sample in enumerate(prefetched(unit.samples)):
+            with watchdog.watching(position):
+                try:
+                    rows.append(_add_sample(progress, sample))
+                except SampleError as error:
+                    rows.append(rejected_row(sample.id, job.profile, str(error)))
+        shard, staged = writer.finish(unit.number, unit.revision, budget_table(rows))
+    flawed = [row.status == "rejected" or "lost " in row.reason for row in rows]
+    built = Built(shard, totals_of(rows), flawed, [origin_of(media) for media, _ in progress.stored], staged)
+    if job.description.store == "features":
+        built = replace(built, staged={waiting_path(path): local for path, local in staged.items()})
+        return publish_shard(job.root, built)
+    return built if job.driver_publishes else publish_shard(job.root, built)
+
+
+def _add_sample(progress: _Progress, sample: Sample) -> BudgetRow:
+    job = progress.job
+    lost: dict[Media, str] = {}
+    while True:
+        prepared = prepare(sample, job.profile, job.options, _tools(job)[0], progress.probe, lost)
+        try:
+            _store_items(progress, prepared)
+            break
+        except LostItem as error:
+            lost[error.media] = lose(sample, error)
+    for part, row in enumerate(prepared.rows, 1):
+        sequence = assemble(row, prepared.text, prepared.framing, job.profile, job.vocabulary.control_ids)
+        starts, stops = ([span[side] for span in sequence.item_spans] for side in (0, 1))
+        media_rows = [progress.stored[prepared.probes[item.number].media, item.plan] for item in items_of(row)]
+        columns = {
+            "input_ids": sequence.input_ids,
+            "attachment": attach_previous(starts, len(sequence.input_ids)),
+            "loss_mask": sequence.loss_mask,
+            "token_types": sequence.token_types,
+            "roles": sequence.roles,
+            "item_rows": np.array(media_rows, np.int32),
+            "item_starts": np.array(starts, np.int32),
+            "item_stops": np.array(stops, np.int32),
+        }
+        progress.writer.add_sample(f"{sample.id}@{part}" if prepared.budget.status == "split" else sample.id, columns)
+    return prepared.budget
+
+
+def _store_items(progress: _Progress, prepared: Prepared) -> None:
+    maker = _tools(progress.job)[1]
+    planned = ((prepared.probes[item.number], item.plan) for row in prepared.rows for item in items_of(row))
+    new = {key: (probe, plan) for probe, plan in planned if (key := (probe.media, plan)) not in progress.stored}
+    items = list(new.values())
+    with maker.scratch.holding(sum(map(maker.room_needed, items))):
+        payloads = maker.make(items, progress.unit.threads)
+        with watchdog.paused():
+            for (media, plan), payload in zip(new, payloads, strict=True):
+                assert plan.shape.placement
+                place = astuple(plan.shape.placement)
+                record = ItemRecord(plan.kind, media.name, plan.width, plan.height, plan.grid, place, plan.frame_seconds, plan.step_seconds)
+                progress.stored[media, plan] = progress.writer.media.add(record, payload)

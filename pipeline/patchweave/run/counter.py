@@ -1,0 +1,60 @@
+"""The driver's side of `count`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from patchweave.errors import UsageError
+from patchweave.options import Options
+from patchweave.plan.profile import Profile
+from patchweave.run.count_unit import Counted, CountJob
+from patchweave.run.inventory import Inventory
+from patchweave.run.pool import Pool
+from patchweave.run.profiles import resolve_profile
+from patchweave.run.progress import OnProgress, Progress
+from patchweave.run.tasks import Task
+from patchweave.run.units import Unit, count_seconds
+from patchweave.sequence.vocabulary import load_vocabulary
+from patchweave.sources.discover import expand_sources
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    profiles: tuple[Profile, ...]
+    inputs: int
+    other_files: dict[str, int]
+    results: Iterator[Counted]  # in input order, as they are asked for
+
+
+def resolve_profiles(models: Sequence[str], options: Options) -> tuple[Profile, ...]:
+    profiles = tuple(resolve_profile(replace(options, model=model)) for model in dict.fromkeys(models))
+    if len({profile.name for profile in profiles}) < len(profiles):
+        raise UsageError("two of the models have the same name; give each YAML profile its own `name`")
+    return profiles
+
+
+@contextlib.contextmanager
+def counting(sources: Sequence[str], models: Sequence[str], options: Options, pool: Pool, on_progress: OnProgress) -> Iterator[Count]:
+    expanded, profiles = expand_sources(sources), resolve_profiles(models, options)
+    with contextlib.closing(Inventory(options, count_seconds)) as inventory:
+        inventory.read(expanded, pool, 0, lambda count: on_progress(Progress(count)))
+        inventory.refuse_empty()
+        pool.expect(inventory.seconds)
+        load = functools.cache(load_vocabulary)
+        vocabularies = tuple(load(p.tokenizer, p.markers) if inventory.has_text else None for p in profiles)
+        pool.share(CountJob(options, profiles, vocabularies, keep_facts=inventory.size == 1))
+
+        def results() -> Iterator[Counted]:
+            cuts = inventory.pending_cuts()
+            units = (Unit(number, inventory.samples(cut)) for number, cut in enumerate(cuts))
+            done, seconds = 0, 0.0
+            tasks = (Task("patchweave.run.count_unit:count_unit", unit) for unit in units)
+            for cut, counted in zip(cuts, pool.map(tasks), strict=True):
+                done, seconds = done + cut.inputs, seconds + cut.seconds
+                on_progress(Progress(done, inventory.size, seconds / inventory.seconds))
+                yield counted
+
+        yield Count(profiles, inventory.size, inventory.other_files, results())

@@ -1,0 +1,185 @@
+"""The Ray driver, and the only importer of Ray.
+
+It is a process of its own. So the switches that keep Ray on loopback are set before Ray is imported, a Ray that the
+calling program uses is never touched, and whatever kills the caller also takes our Ray down.
+"""
+
+import contextlib
+import logging
+import os
+import pickle
+import queue
+import shutil
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from patchweave import watchdog
+from patchweave.errors import PatchweaveError
+from patchweave.run.child import connect_to_parent
+from patchweave.run.guard import Guard
+from patchweave.run.ray_link import HostSettings, code_version
+from patchweave.run.tasks import Shared, execute, prepare_worker
+from patchweave.storage import files
+
+_MAX_ATTEMPTS = 20
+_folders: list[str] = []
+
+
+def main() -> None:
+    parent = connect_to_parent(_clean_up)
+    settings: HostSettings = parent.recv()
+    _folders.append(settings.folder)
+    os.chdir(settings.folder)  # Ray puts its driver's working folder on every worker's module path
+    events: queue.Queue[tuple[Any, ...]] = queue.Queue()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                events.put(parent.recv())
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        _serve(settings, events, parent.send)
+    except PatchweaveError as error:
+        parent.send(("failed", error))
+    finally:
+        _clean_up()
+
+
+def _clean_up() -> None:
+    """Nothing of Ray's is worth a graceful exit, which takes over a second."""
+    while alive := [p for p in psutil.Process().children(recursive=True) if _is_running(p)]:
+        for process in reversed(alive):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    for folder in _folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _start_embedded(ray: Any, settings: HostSettings) -> None:
+    from ray._private.node import Node
+
+    # The API server asks cloud metadata addresses who the host is, even with usage statistics off. The autoscaler's
+    # monitor only costs start-up time.
+    Node.start_api_server = Node.start_monitor = lambda *_, **__: None
+    ray.init(
+        "local",
+        num_cpus=settings.workers,
+        num_gpus=None if settings.wants_gpu else 0,
+        object_store_memory=2**28,
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _temp_dir=settings.folder,
+    )
+
+
+def _serve(settings: HostSettings, events: "queue.Queue[tuple[Any, ...]]", send: Callable[[Any], None]) -> None:
+    import ray
+
+    if settings.address is None:
+        _start_embedded(ray, settings)
+        warm_up = ray.remote(_warm_up)
+        ray.get([warm_up.remote(settings.preload) for _ in range(settings.workers)])
+    else:
+        try:
+            ray.init(settings.address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # Ray raises many types for an address, a token or a version that is wrong
+            raise PatchweaveError(f"cannot join the Ray cluster at {settings.address}: {error}") from None
+        _check_nodes(ray, settings.paths)
+    # Ray would restart a worker after each GPU task, and retry memory kills for ever.
+    remote = ray.remote(max_calls=0, max_retries=0)(_run)
+    version, shared = code_version(), None
+    resources = ray.cluster_resources()
+    send(("capacity", int(resources.get("CPU", 0))))
+
+    def submit(number: int, task: bytes, wants_gpu: bool, shared: Any, attempt: int) -> None:
+        on_gpu = remote.options(num_gpus=1, num_cpus=0) if wants_gpu and resources.get("GPU") else remote
+        future = on_gpu.remote(task, shared, version, settings.preload, attempt > 1).future()
+        future.add_done_callback(lambda done: events.put(("ended", done, number, task, wants_gpu, shared, attempt)))
+
+    while True:
+        try:
+            kind, *event = events.get(timeout=5)
+        except queue.Empty:
+            kind, event = "idle", []
+        if kind == "share":
+            shared = ray.put(event[0])
+        elif kind == "task":
+            submit(event[0], event[1], event[2], shared, 1)
+        elif kind == "check":
+            _check_nodes(ray, event[0])
+        elif kind == "ended":
+            future, number, task, wants_gpu, own_shared, attempt = event
+            error = future.exception()
+            if error is None:
+                send(("result", number, future.result()))
+            elif isinstance(error, ray.exceptions.RayTaskError) or attempt == _MAX_ATTEMPTS:
+                raise PatchweaveError(f"a Ray task failed on attempt {attempt}: {error}")
+            else:  # a lost worker or node, which names no sample; the next attempt runs under a guard that does
+                submit(number, task, wants_gpu, own_shared, attempt + 1)
+        if settings.address and (kind == "idle" or (kind == "ended" and event[1] % 64 == 0)):
+            resources = ray.cluster_resources()
+            send(("capacity", int(resources.get("CPU", 0))))
+
+
+def _warm_up(preload: tuple[str, ...]) -> None:
+    prepare_worker(preload)
+
+
+def _run(task: bytes, shared: Shared, version: str, preload: tuple[str, ...], guarded: bool) -> bytes:
+    if version != code_version():  # a node that joined after the check
+        return pickle.dumps(PatchweaveError(f"a worker has patchweave {code_version()}, and the driver has {version}"))
+    if guarded:
+        guard = Guard(preload)
+        try:
+            return pickle.dumps(guard.run(pickle.loads(task), shared))
+        finally:
+            guard.close()
+            guard.release()
+    prepare_worker(preload)
+    watchdog.install(shared.stall_seconds, None)
+    return pickle.dumps(execute(pickle.loads(task), shared))
+
+
+def _check_nodes(ray: Any, paths: tuple[str, ...]) -> None:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # Nested, so that it travels as code and runs even where patchweave is not installed.
+    def inspect(version: str, paths: tuple[str, ...]) -> str:
+        try:
+            from patchweave.run import ray_host, ray_link
+        except ImportError as error:
+            return f"cannot import patchweave ({error}); install it on every node"
+        if ray_link.code_version() != version:
+            return f"has patchweave {ray_link.code_version()}, and the driver has {version}; install the same on every node"
+        return ray_host.unseen(paths)
+
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
+    check = ray.remote(num_cpus=0)(inspect)
+    strategies = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    answers = [check.options(scheduling_strategy=strategy).remote(code_version(), paths) for strategy in strategies]
+    for node, answer in zip(nodes, answers, strict=True):
+        with contextlib.suppress(ray.exceptions.RayError):  # a node that has just died will get no work either
+            if problem := ray.get(answer):
+                raise PatchweaveError(f"the worker on {node['NodeManagerAddress']} {problem}")
+
+
+def unseen(paths: tuple[str, ...]) -> str:
+    for path in paths:
+        try:
+            if files.stat(path) is None:
+                return f"cannot see {path}; sources and output must be on S3, or at the same path on every node"
+        except (OSError, PatchweaveError) as error:
+            return f"cannot read {path}: {error}"
+    return ""

@@ -1,0 +1,1 @@
+"""Text and planned items to ids, attachment and loss masks."""

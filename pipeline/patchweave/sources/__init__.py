@@ -1,0 +1,1 @@
+"""Users' datasets in, one stream of samples out."""
