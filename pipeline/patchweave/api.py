@@ -64,7 +64,9 @@ def verify(location: Location) -> "Verification":
     return verify_dataset(absolute(location))
 
 
-def write_report(source: Location, output: Location, *, ids: Sequence[str] = (), samples: int = 12, seed: int = 0) -> None:
+def write_report(
+    source: Location, output: Location, *, ids: Sequence[str] = (), samples: int = 12, seed: int = 0
+) -> None:
     """One HTML page about a dataset, or about a budget file from `count`."""
     from patchweave.report.page import write_page
 
@@ -79,7 +81,10 @@ def gather_options(config: Location | None, settings: dict[str, Any]) -> tuple[O
         values = {name: value for name, value in values.items() if name not in ("fps", "frames")}
     values |= given
     named = values.get("model")
-    each = [parse_options(values | {"model": model}) for model in (named if isinstance(named, list | tuple) and named else [named])]
+    each = [
+        parse_options(values | {"model": model})
+        for model in (named if isinstance(named, list | tuple) and named else [named])
+    ]
     return each[0], [options.model for options in each]
 
 

@@ -155,4 +155,6 @@ def read_config(path: Location) -> dict[str, Any]:
         return os.path.abspath(beside) if os.path.exists(beside) else value
 
     values = read_yaml(path)
-    return values | {name: anchored(values[name]) for name in ("model", "weights", "tokenizer", "media") if name in values}
+    return values | {
+        name: anchored(values[name]) for name in ("model", "weights", "tokenizer", "media") if name in values
+    }

@@ -49,7 +49,9 @@ class Encoder:
         self._model = model.eval().to(self._device)
         self._arguments = {} if name.startswith("Dinov2") else {"interpolate_pos_encoding": True}
         self._layer, self._patch = layer, patching.patch
-        self._mean, self._std = (torch.tensor(v, device=self._device)[:, None, None] for v in (patching.mean, patching.std))
+        self._mean, self._std = (
+            torch.tensor(v, device=self._device)[:, None, None] for v in (patching.mean, patching.std)
+        )
         self.batch_size = 128 if self._device == "cuda" else 8
 
     def encode(self, frames: NDArray[np.uint8]) -> NDArray[np.float16]:

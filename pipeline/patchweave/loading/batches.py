@@ -88,7 +88,9 @@ def _add_sample(
     batch["attachment"][place] = own + (own > 0) * items_in_row if items_in_row else own
 
     merge, rotary = manifest.patching.merge, []
-    for number, (media_row, start, stop) in enumerate(zip(columns["item_rows"][shown].tolist(), starts, stops, strict=True), 1):
+    for number, (media_row, start, stop) in enumerate(
+        zip(columns["item_rows"][shown].tolist(), starts, stops, strict=True), 1
+    ):
         media = dataset.media_table(shard)
         grid = media.grids[media_row].tolist()
         items.append((row, items_in_row + number, offset + start, offset + stop, media.is_video[media_row], *grid))
@@ -99,5 +101,7 @@ def _add_sample(
         rate = manifest.mrope_ticks_per_second
         rotary.append((stop, grid[1] // merge, grid[2] // merge, rate * media.step_seconds[media_row] if rate else 1))
     if manifest.mrope:
-        batch["mrope_position_ids"][:, row, place[1]] = mrope_positions(batch["token_types"][place] == TokenType.visual, rotary)
+        batch["mrope_position_ids"][:, row, place[1]] = mrope_positions(
+            batch["token_types"][place] == TokenType.visual, rotary
+        )
     return offset + length

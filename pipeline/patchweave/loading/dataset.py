@@ -96,7 +96,9 @@ class StoredSample:
 class Dataset:
     """The snapshot that dataset.json described when it was opened. Shards are mapped when first used."""
 
-    def __init__(self, location: Location, cache_dir: Location | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(
+        self, location: Location, cache_dir: Location | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES
+    ) -> None:
         self.root = files.absolute(location)
         self.manifest = layout.read_manifest(self.root)
         self.cache = Cache(Path(cache_dir) if cache_dir else default_folder(), cache_bytes)
@@ -160,7 +162,9 @@ class Dataset:
     def item(self, shard: int, row: int) -> StoredItem:
         table = self.media_table(shard)
         r = table.record(row)
-        return StoredItem(r.kind, r.source, r.width, r.height, r.grid, r.frame_seconds, r, table.payload(row), self.manifest)
+        return StoredItem(
+            r.kind, r.source, r.width, r.height, r.grid, r.frame_seconds, r, table.payload(row), self.manifest
+        )
 
     def budget(self) -> Any:
         """A pyarrow.Table with a row for every input, kept or not."""
@@ -196,7 +200,11 @@ class Dataset:
         advice = "open the dataset again; if that does not help, run `patchweave verify`, then `patchweave build`"
         if location is None:
             raise DatasetError(f"{self.root}/{file.path} is missing or has the wrong size; {advice}")
-        with cached(self.cache, location, file) if files.is_remote(location) else contextlib.nullcontext(location) as path:
+        with (
+            cached(self.cache, location, file)
+            if files.is_remote(location)
+            else contextlib.nullcontext(location) as path
+        ):
             try:
                 yield path
             except (pa.ArrowException, OSError) as error:

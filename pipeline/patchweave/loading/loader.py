@@ -51,8 +51,17 @@ class Loader:
         self.datasets = [d if isinstance(d, Dataset) else Dataset(d, cache_dir, cache_bytes) for d in given]
         _require(self.datasets and all(map(len, self.datasets)), "every dataset must hold at least one sample")
         self.manifest = self.datasets[0].manifest
-        context = parse_context(context) if isinstance(context, str) else self.manifest.context if context is None else context
-        _require(min(batch_size, context, max_items or 1) > 0 and max_items != 0, "batch_size, context and max_items must be positive")
+        context = (
+            parse_context(context)
+            if isinstance(context, str)
+            else self.manifest.context
+            if context is None
+            else context
+        )
+        _require(
+            min(batch_size, context, max_items or 1) > 0 and max_items != 0,
+            "batch_size, context and max_items must be positive",
+        )
         _require(0 <= rank < world_size, f"rank must be from 0 to world_size - 1, not {rank} of {world_size}")
         _require(min(seed, prefetch) >= 0, "seed and prefetch cannot be negative")
         _require(0 <= next_image_probability <= 1, "next_image_probability must be from 0 to 1")
@@ -68,7 +77,9 @@ class Loader:
 
         self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
         self.epoch = self.step = 0
-        self._recipe = Recipe(context, pack, max_items, shuffle, seed, tuple(map(float, weights)) if weights else None, mix)
+        self._recipe = Recipe(
+            context, pack, max_items, shuffle, seed, tuple(map(float, weights)) if weights else None, mix
+        )
         self._sources = [_index(dataset, self._recipe, window, len(self.datasets)) for dataset in self.datasets]
         self._window, self._next_image_probability = window, next_image_probability
         self._preset, self._prefetch = preset, prefetch
@@ -164,9 +175,15 @@ def _index(dataset: Dataset, recipe: Recipe, window: bool, sharing_cache: int) -
     if window:
         largest = max(int((t.values["item_stops"] - t.values["item_starts"]).max(initial=0)) for t in tables)
         advice = "raise context, or build with --overflow fit or split"
-        _require(largest <= recipe.context, f"{dataset.root} has an item of {largest:,} positions, which no window of {recipe.context:,} holds; {advice}")
+        _require(
+            largest <= recipe.context,
+            f"{dataset.root} has an item of {largest:,} positions, which no window of {recipe.context:,} holds; {advice}",
+        )
     else:
-        for sizes, limit, unit, name in ((lengths, recipe.context, "positions", "context"), (items, recipe.max_items, "items", "max_items")):
+        for sizes, limit, unit, name in (
+            (lengths, recipe.context, "positions", "context"),
+            (items, recipe.max_items, "items", "max_items"),
+        ):
             if limit and sizes.max() > limit:
                 shard, row = dataset.locate(int(sizes.argmax()))
                 raise UsageError(

@@ -13,7 +13,9 @@ class Mixture:
 
     def __init__(self, loaders: Sequence[Loader], loss_weights: Sequence[float]) -> None:
         if not loaders or len(loaders) != len(loss_weights):
-            raise UsageError(f"there are {len(loaders)} loaders and {len(loss_weights)} loss weights; give one for each")
+            raise UsageError(
+                f"there are {len(loaders)} loaders and {len(loss_weights)} loss weights; give one for each"
+            )
         self.loaders, self.loss_weights = tuple(loaders), tuple(loss_weights)
 
     def __iter__(self) -> Iterator[list[tuple[float, Batch]]]:
@@ -25,7 +27,9 @@ class Mixture:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state["loaders"]) != len(self.loaders):
-            raise UsageError(f"the state was saved with {len(state['loaders'])} loaders, and there are {len(self.loaders)}")
+            raise UsageError(
+                f"the state was saved with {len(state['loaders'])} loaders, and there are {len(self.loaders)}"
+            )
         for loader, own in zip(self.loaders, state["loaders"], strict=True):
             loader.load_state_dict(own)
 

@@ -71,7 +71,9 @@ def plan_epoch(sources: Sequence[Source], recipe: Recipe, epoch: int) -> EpochPl
         packed, counts = pack(lengths[start:stop], recipe.context, items[start:stop], recipe.max_items or 0)
         # Rows come out longest sample first, which is no order to train in.
         order = random_bits(len(counts), recipe.seed, _ROWS, epoch, number).argsort()
-        shift = np.repeat((np.cumsum(counts) - counts)[order] - (np.cumsum(counts[order]) - counts[order]), counts[order])
+        shift = np.repeat(
+            (np.cumsum(counts) - counts)[order] - (np.cumsum(counts[order]) - counts[order]), counts[order]
+        )
         members.append(start + packed[np.arange(len(packed)) + shift])
         sizes.append(counts[order])
     chosen = np.concatenate(members)

@@ -31,11 +31,15 @@ def refuse_mismatch(preset: str, description: Description, packs: bool) -> None:
     layout = "cross" if preset in ("idefics", "open-flamingo") else "inline"
     stores = ("tokens", "features") if preset == "causal-lm" else ("patches", "encoded")
     if description.layout != layout or description.store not in stores:
-        raise UsageError(f"the {preset} preset needs a dataset built with --layout {layout} and --store {' or '.join(stores)}")
+        raise UsageError(
+            f"the {preset} preset needs a dataset built with --layout {layout} and --store {' or '.join(stores)}"
+        )
     if (preset == "qwen2-vl") != description.mrope and preset != "causal-lm":
         raise UsageError(f"the {preset} preset does not suit a dataset built for {description.model}")
     if preset == "open-flamingo" and packs:
-        raise UsageError("OpenFlamingo works out attachment from the ids and would leak between packed samples; use pack=False")
+        raise UsageError(
+            "OpenFlamingo works out attachment from the ids and would leak between packed samples; use pack=False"
+        )
 
 
 def _text(batch: Batch) -> Batch:
@@ -77,7 +81,9 @@ def _idefics(batch: Batch, description: Description) -> Batch:
 
 def _open_flamingo(batch: Batch, description: Description) -> Batch:
     text = _text(batch)
-    return {"vision_x": _slots(batch, description), "lang_x": text["input_ids"]} | {n: text[n] for n in ("attention_mask", "labels")}
+    return {"vision_x": _slots(batch, description), "lang_x": text["input_ids"]} | {
+        n: text[n] for n in ("attention_mask", "labels")
+    }
 
 
 def _llava(batch: Batch, description: Description) -> Batch:
@@ -91,7 +97,10 @@ def _qwen2_vl(batch: Batch, description: Description) -> Batch:
     ids, is_visual = batch["input_ids"], batch["token_types"] == TokenType.visual
     arguments["mm_token_type_ids"] = is_visual * (1 + (ids == description.control_ids["video"]))
     patch_is_video = np.repeat(batch["item_is_video"], np.diff(batch["item_offsets"]))
-    for is_video, values, grids in ((False, "pixel_values", "image_grid_thw"), (True, "pixel_values_videos", "video_grid_thw")):
+    for is_video, values, grids in (
+        (False, "pixel_values", "image_grid_thw"),
+        (True, "pixel_values_videos", "video_grid_thw"),
+    ):
         if (chosen := batch["item_is_video"] == is_video).any():
             arguments[values] = normalised(batch["patches"][patch_is_video == is_video], description.patching)
             arguments[grids] = batch["item_grids"][chosen]

@@ -45,7 +45,9 @@ class TorchLoader:
     def __iter__(self) -> Iterator[Batch]:
         if not self._workers and not self._options:
             return map(to_torch, self.loader)
-        return self.loader.follow(iter(DataLoader(Steps(self.loader), None, num_workers=self._workers, **self._options)))
+        return self.loader.follow(
+            iter(DataLoader(Steps(self.loader), None, num_workers=self._workers, **self._options))
+        )
 
 
 def with_inputs_embeds(batch: Batch, embed_tokens: Callable[[Any], Any], project: Callable[[Any], Any]) -> Batch:

@@ -25,7 +25,9 @@ class _Missed(Exception):
     """The planned frame did not come, or came from damaged data."""
 
 
-def decode_video(file: IO[bytes], video: Video, indices: Sequence[int], canvas: Canvas, max_pixels: int) -> Iterator[Pixels]:
+def decode_video(
+    file: IO[bytes], video: Video, indices: Sequence[int], canvas: Canvas, max_pixels: int
+) -> Iterator[Pixels]:
     """Seeks can mislead, so a miss starts again a keyframe earlier, and then from the start with nothing skipped."""
     scaler = VideoReformatter()
     done = 0
@@ -114,7 +116,9 @@ def _by_time(
             raise _Missed
 
 
-def _from_key(container: Any, stream: Any, packets: Iterator[Any], timeline: Timeline, passed: int, key: int) -> tuple[Any, Iterator[Any]]:
+def _from_key(
+    container: Any, stream: Any, packets: Iterator[Any], timeline: Timeline, passed: int, key: int
+) -> tuple[Any, Iterator[Any]]:
     """That keyframe's packet and those after it: by reading on if it is the next one, and otherwise by seeking."""
     number = int(np.searchsorted(timeline.keys, key))
     is_next = number == 0 or timeline.keys[number - 1] <= passed

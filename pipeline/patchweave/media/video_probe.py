@@ -88,7 +88,9 @@ def _orientation(matrix: Matrix) -> Orientation:
     return Orientation(False, a < 0, d < 0) if abs(a) >= abs(b) else Orientation(True, c < 0, b < 0)
 
 
-def _read_mp4(container: Any, stream: Any, movie: Movie, size: int, limits: Options) -> tuple[_Picture, Matrix, Timeline]:
+def _read_mp4(
+    container: Any, stream: Any, movie: Movie, size: int, limits: Options
+) -> tuple[_Picture, Matrix, Timeline]:
     track = movie.tracks[stream.id]
     packets = containers.packets_of(container, stream)
     first = next(packets, None)

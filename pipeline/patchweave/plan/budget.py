@@ -31,7 +31,7 @@ class BudgetRow(Struct, frozen=True, array_like=True, gc=False):
     longest_tokens: int = 0  # positions of the longest part
     parts: int = 0  # samples in the dataset
     patches: int = 0
-    source_bytes: int = 0
+    image_bytes: int = 0
     video_seconds: float = 0.0
     estimate: bool = False
 
@@ -50,7 +50,9 @@ def totals_of(rows: Sequence[BudgetRow]) -> Totals:
     sums = {name: sum(getattr(row, name) for row in rows) for name in _SUMMED}
     sums["past_window"] = sum(row.input_tokens > row.context for row in rows)
     sums["noted"] = sum(row.status == "ok" and bool(row.reason) for row in rows)
-    examples = [(row.id, row.status, row.reason) for row in rows if row.reason and row.status in ("ok", "dropped", "rejected")]
+    examples = [
+        (row.id, row.status, row.reason) for row in rows if row.reason and row.status in ("ok", "dropped", "rejected")
+    ]
     return add_totals([Totals(dict(Counter(row.status for row in rows)), sums, list(examples))])
 
 
@@ -77,7 +79,7 @@ def budget_row(
     *,
     is_text: Sequence[bool],
     input_tokens: int,
-    source_bytes: int,
+    image_bytes: int,
     notes: Sequence[str],
 ) -> BudgetRow:
     """`is_text` tells the sample's text tokens from its chat template's control tokens."""
@@ -104,7 +106,7 @@ def budget_row(
         longest_tokens=max(lengths, default=0),
         parts=len(lengths),
         patches=sum(plan.steps * plan.shape.rows * plan.shape.columns for plan in plans),
-        source_bytes=source_bytes,
+        image_bytes=image_bytes,
         video_seconds=float(sum(plan.seconds for plan in videos)),
         estimate=profile.estimate,
     )

@@ -28,7 +28,9 @@ def longest_seconds(profile: Profile, facts: VideoFacts, room: int) -> float:
     rate = native if sampling.fps == "all" else min(native, sampling.fps)
 
     def positions(frames: int) -> int:
-        return plan_video(profile, steady_video(facts.width, facts.height, frames, rate, facts.has_audio)).sequence_tokens
+        return plan_video(
+            profile, steady_video(facts.width, facts.height, frames, rate, facts.has_audio)
+        ).sequence_tokens
 
     a_day = math.ceil(24 * 3600 * rate)
     frames = _most(positions, room, min(2, profile.temporal), a_day)

@@ -60,7 +60,9 @@ _OPEN = (
         tokenizer="HuggingFaceM4/idefics-9b",
     ),
     _QWEN2,
-    replace(_QWEN2, name="qwen2.5-vl", context=128_000, mrope_ticks_per_second=2, tokenizer="Qwen/Qwen2.5-VL-7B-Instruct"),
+    replace(
+        _QWEN2, name="qwen2.5-vl", context=128_000, mrope_ticks_per_second=2, tokenizer="Qwen/Qwen2.5-VL-7B-Instruct"
+    ),
     Profile(
         name="qwen3-vl",
         geometry=rules.Area(min_pixels=65_536, max_pixels=16_777_216),

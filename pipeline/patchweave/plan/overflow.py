@@ -210,7 +210,7 @@ def _split(row: Row, framing: Framing, profile: Profile) -> Outcome:
 
             left = piece.plan.steps - first
             whole = first == 0 and cost(piece) <= room
-            steps = left if whole else _largest(min(left, room), lambda count: cost(clip(count)) <= room)  # noqa: B023
+            steps = left if whole else _largest(min(left, room), lambda count: cost(clip(count)) <= room)
             if steps:
                 add(piece if whole else clip(steps))
             elif not rows[-1]:

@@ -213,7 +213,9 @@ def _counted(
         control = positions = 1 + bool(markers.around)
     else:
         wrapped = 1 if markers.wrap == "item" else steps
-        control = wrapped * (len(markers.before) + len(markers.after)) + steps * shape.marker_tokens + bool(markers.around)
+        control = (
+            wrapped * (len(markers.before) + len(markers.after)) + steps * shape.marker_tokens + bool(markers.around)
+        )
         if markers.wrap == "timed-step" and kind == "video":
             # One token for each character of the number, and `<`, ` seconds` and `>`.
             control += sum(len(label) + 3 for label in time_labels(frame_seconds, profile.temporal))

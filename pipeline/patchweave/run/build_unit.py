@@ -101,5 +101,14 @@ def _store_items(progress: _Progress, prepared: Prepared) -> None:
             for (media, plan), payload in zip(new, payloads, strict=True):
                 assert plan.shape.placement
                 place = astuple(plan.shape.placement)
-                record = ItemRecord(plan.kind, media.name, plan.width, plan.height, plan.grid, place, plan.frame_seconds, plan.step_seconds)
+                record = ItemRecord(
+                    plan.kind,
+                    media.name,
+                    plan.width,
+                    plan.height,
+                    plan.grid,
+                    place,
+                    plan.frame_seconds,
+                    plan.step_seconds,
+                )
                 progress.stored[media, plan] = progress.writer.media.add(record, payload)

@@ -46,7 +46,7 @@ class BuildSummary(Struct, frozen=True, kw_only=True):
     removed: int = 0
     repaired_shards: int = 0
     unsettled: int = 0  # inputs that `watch` is waiting for
-    other_files: dict[str, int] = {}  # noqa: RUF012  # not media, by extension
+    other_files: dict[str, int] = {}  # not media, by extension
     used_ray: bool = False
     seconds: float = 0
 
@@ -65,7 +65,9 @@ def summarise(root: str, manifest: Manifest, **this_run: object) -> BuildSummary
     )
 
 
-def build_once(job: BuildJob, sources: Sequence[str], pool: Pool, on_progress: OnProgress, watching: bool) -> BuildSummary:
+def build_once(
+    job: BuildJob, sources: Sequence[str], pool: Pool, on_progress: OnProgress, watching: bool
+) -> BuildSummary:
     """Brings a claimed output up to date with the sources."""
     started, root = time.monotonic(), job.root
     with contextlib.closing(Inventory(job.options, build_seconds)) as inventory:
@@ -156,7 +158,9 @@ def _run_units(job: BuildJob, backlog: Backlog, inventory: Inventory, pool: Pool
 def _repair_unit(receipt: Receipt, inventory: Inventory) -> tuple[Unit, list[Stamp]]:
     samples, stamps = [], []
     for stamp in map(Stamp._make, receipt.stamps):
-        lost = Sample(stamp.key, stamp.key, problem=f"{stamp.key}: its shard was damaged, and the sources no longer have it")
+        lost = Sample(
+            stamp.key, stamp.key, problem=f"{stamp.key}: its shard was damaged, and the sources no longer have it"
+        )
         samples.append(inventory.sample(stamp.key) or lost)
         stamps.append(inventory.stamp(stamp.key)[0] or stamp._replace(fingerprint=0, home=0))
     return Unit(receipt.shard.number, tuple(samples), receipt.shard.revision), stamps

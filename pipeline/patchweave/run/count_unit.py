@@ -1,16 +1,19 @@
 """The worker's side of `count`."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from patchweave import watchdog
 from patchweave.errors import SampleError
+from patchweave.media.items import Probe
 from patchweave.options import Options
 from patchweave.plan.budget import BudgetRow, rejected_row
 from patchweave.plan.facts import ImageFacts, VideoFacts
 from patchweave.plan.profile import Profile
 from patchweave.run.prepare import Tokeniser, prepare, prober
 from patchweave.run.units import Unit
+from patchweave.samples import Media
 from patchweave.sequence.vocabulary import Vocabulary
 
 
@@ -33,8 +36,9 @@ def _tokenisers(job: CountJob) -> list[Tokeniser]:
     return list(map(Tokeniser, job.vocabularies))
 
 
-def count_unit(job: CountJob, unit: Unit) -> Counted:
-    probe = prober(job.options, job.profiles)
+def count_unit(job: CountJob, unit: Unit, probe: Callable[[Media], Probe] | None = None) -> Counted:
+    # A lone sample's breakdown tries other frame rates, so it needs whole timelines.
+    probe = probe or prober(job.options, () if job.keep_facts else job.profiles)
     rows, facts = [], []
     for position, sample in enumerate(unit.samples):
         with watchdog.watching(position):

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from patchweave.errors import UsageError
+from patchweave.media.items import Probe
 from patchweave.options import Options
+from patchweave.plan.facts import ImageFacts, VideoFacts
 from patchweave.plan.profile import Profile
-from patchweave.run.count_unit import Counted, CountJob
+from patchweave.run.count_unit import Counted, CountJob, count_unit
 from patchweave.run.inventory import Inventory
 from patchweave.run.pool import Pool
 from patchweave.run.profiles import resolve_profile
 from patchweave.run.progress import OnProgress, Progress
 from patchweave.run.tasks import Task
 from patchweave.run.units import Unit, count_seconds
+from patchweave.samples import Blob, Media, Sample
 from patchweave.sequence.vocabulary import load_vocabulary
 from patchweave.sources.discover import expand_sources
 
@@ -36,8 +39,19 @@ def resolve_profiles(models: Sequence[str], options: Options) -> tuple[Profile, 
     return profiles
 
 
+def count_facts(name: str, facts: ImageFacts | VideoFacts, models: Sequence[str], options: Options) -> Count:
+    """For a picture or video that exists only as numbers."""
+    profiles = resolve_profiles(models, options)
+    media = Media("video" if isinstance(facts, VideoFacts) else "image", name, (Blob(name),))
+    job = CountJob(options, profiles, (None,) * len(profiles), keep_facts=True)
+    counted = count_unit(job, Unit(0, (Sample(name, name, (media,)),)), lambda _: Probe(media, facts))
+    return Count(profiles, 1, {}, iter([counted]))
+
+
 @contextlib.contextmanager
-def counting(sources: Sequence[str], models: Sequence[str], options: Options, pool: Pool, on_progress: OnProgress) -> Iterator[Count]:
+def counting(
+    sources: Sequence[str], models: Sequence[str], options: Options, pool: Pool, on_progress: OnProgress
+) -> Iterator[Count]:
     expanded, profiles = expand_sources(sources), resolve_profiles(models, options)
     with contextlib.closing(Inventory(options, count_seconds)) as inventory:
         inventory.read(expanded, pool, 0, lambda count: on_progress(Progress(count)))

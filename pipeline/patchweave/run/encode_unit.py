@@ -27,7 +27,11 @@ def _encoder(job: BuildJob) -> Encoder:
 
 def encode_unit(job: BuildJob, built: Built) -> Built:
     path, width = built.shard.files["media"].path, job.description.width
-    with files.local_copy(f"{job.root}/{waiting_path(path)}") as local, files.writing_to(job.root), contextlib.ExitStack() as cleanup:
+    with (
+        files.local_copy(f"{job.root}/{waiting_path(path)}") as local,
+        files.writing_to(job.root),
+        contextlib.ExitStack() as cleanup,
+    ):
         patches = MediaTable(local, "patches")
         writer, scratch = MediaWriter(job.root, "features", width), Scratch(job.root)
         cleanup.callback(writer.sink.discard)

@@ -50,7 +50,9 @@ def run_watch(sources: Sequence[str], root: str, options: Options, on_progress: 
             time.sleep(_WATCH_PAUSE_SECONDS + (0 if summary.processed else 2 * summary.seconds))
 
 
-def _builds(sources: Sequence[str], root: str, options: Options, on_progress: OnProgress, watching: bool) -> Generator["BuildSummary", None, None]:
+def _builds(
+    sources: Sequence[str], root: str, options: Options, on_progress: OnProgress, watching: bool
+) -> Generator["BuildSummary", None, None]:
     options, root = _absolute(options), files.absolute(root)
     with contextlib.ExitStack() as stack:
         workers = stack.enter_context(contextlib.ExitStack())
@@ -71,7 +73,9 @@ def _builds(sources: Sequence[str], root: str, options: Options, on_progress: On
 
 
 @contextlib.contextmanager
-def run_count(sources: Sequence[str], models: Sequence[str], options: Options, on_progress: OnProgress) -> Iterator["Count"]:
+def run_count(
+    sources: Sequence[str], models: Sequence[str], options: Options, on_progress: OnProgress
+) -> Iterator["Count"]:
     options = replace(_absolute(options), store="tokens")
     with _pool("count_unit", sources, options) as pool:
         from patchweave.run.counter import counting
@@ -92,4 +96,6 @@ def _pool(module: str, sources: Sequence[str], options: Options) -> Pool:
     decoder = "video_probe" if sources and kind_of(sources[0]) == "video" else "image"
     # Up to the first pattern, every node must see the sources.
     fixed = dict.fromkeys(re.sub(r"/[^/]*[*?[{].*", "", files.absolute(source)) or "/" for source in sources)
-    return Pool(options, (f"patchweave.run.{module}", f"patchweave.media.{decoder}"), (*list(fixed)[:20], *options.media))
+    return Pool(
+        options, (f"patchweave.run.{module}", f"patchweave.media.{decoder}"), (*list(fixed)[:20], *options.media)
+    )

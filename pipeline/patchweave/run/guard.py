@@ -34,7 +34,9 @@ class Guard:
         while True:
             with contextlib.suppress(EOFError, OSError):
                 os.pwrite(self._trail.fileno(), watchdog.POSITION.pack(watchdog.NO_SAMPLE), 0)
-                self._child.connection.send((task, replace(shared, data=b"") if shared.token == self._token else shared))
+                self._child.connection.send(
+                    (task, replace(shared, data=b"") if shared.token == self._token else shared)
+                )
                 self._token = shared.token
                 return self._child.connection.recv()
             with self._lock:

@@ -88,7 +88,9 @@ class Inventory:
         media = next((part for part in sample.parts if isinstance(part, Media)), None)
         group = _hash(media.name.encode()) if media and media.blobs[0].data is None else 0
         # Media that the sample before has too costs nothing more.
-        seconds = 1e-4 if media is not None and media == self._last_media and len(sample.parts) <= 2 else self._cost(sample)
+        seconds = (
+            1e-4 if media is not None and media == self._last_media and len(sample.parts) <= 2 else self._cost(sample)
+        )
         self._last_media = media
         self.has_text = self.has_text or bool(sample.turns) or any(isinstance(part, Text) for part in sample.parts)
         missing = sum(bool(blob.problem) for blob in blobs_of(sample))
@@ -103,13 +105,17 @@ class Inventory:
         self.seconds += seconds
 
     def _repeat(self, sample: Sample) -> tuple[str, Sample]:
-        self._database.execute("INSERT INTO repeats VALUES (?, 2) ON CONFLICT (id) DO UPDATE SET count = count + 1", (sample.id,))
+        self._database.execute(
+            "INSERT INTO repeats VALUES (?, 2) ON CONFLICT (id) DO UPDATE SET count = count + 1", (sample.id,)
+        )
         (count,) = self._database.execute("SELECT count FROM repeats WHERE id = ?", (sample.id,)).fetchone()
         key = f"{sample.id}#{count}"
         if not sample.id_is_given or self._options.duplicate_ids == "rename":
             return key, replace(sample, id=key)
         first = self.sample(sample.id)
-        problem = f"{sample.origin}: duplicate id, first used at {first and first.origin}; --duplicate-ids rename keeps both"
+        problem = (
+            f"{sample.origin}: duplicate id, first used at {first and first.origin}; --duplicate-ids rename keeps both"
+        )
         return key, Sample(sample.id, sample.origin, problem=problem)
 
     def sample(self, key: str) -> Sample | None:

@@ -18,7 +18,6 @@ from patchweave.shards.manifest import Description
 from patchweave.storage import files
 
 
-
 @dataclass(frozen=True, slots=True, eq=False)
 class BuildJob:
     root: str
@@ -38,7 +37,9 @@ class BuildJob:
 def build_job(root: str, options: Options) -> BuildJob:
     profile = resolve_profile(options)
     if not profile.builds:
-        raise UsageError(f"{profile.name} only counts for now: tiling and hosted profiles cannot be built. Use `count`.")
+        raise UsageError(
+            f"{profile.name} only counts for now: tiling and hosted profiles cannot be built. Use `count`."
+        )
     if options.width and not (profile.weights == SEEDED and options.store == "tokens"):
         raise UsageError("width applies only to tokens from --weights seeded; a checkpoint has its own")
     embedding, encoder, digest, width = None, None, None, profile.patching.patch_length
@@ -51,7 +52,9 @@ def build_job(root: str, options: Options) -> BuildJob:
         if not isinstance(profile.geometry, Fixed) or profile.weights in (None, SEEDED) or options.patch:
             raise UsageError("the features store needs a fixed-size profile and a checkpoint with its own patch size")
         assert profile.weights
-        encoder = files.absolute(profile.weights) if os.path.exists(os.path.expanduser(profile.weights)) else profile.weights
+        encoder = (
+            files.absolute(profile.weights) if os.path.exists(os.path.expanduser(profile.weights)) else profile.weights
+        )
         width, digest = feature_width(encoder, profile.feature_layer), checkpoint_sha256(encoder)
     vocabulary = load_vocabulary(profile.tokenizer, profile.markers)
     description = Description(

@@ -54,7 +54,9 @@ def _refuse_foreign(job: BuildJob) -> None:
         return
     names = files.list_names(root)
     # A build that was killed before it recorded its settings leaves just its lock.
-    ours = names == ["state"] and all(name.startswith(("lock", "staging", "settings.json.")) for name in files.list_names(f"{root}/state"))
+    ours = names == ["state"] and all(
+        name.startswith(("lock", "staging", "settings.json.")) for name in files.list_names(f"{root}/state")
+    )
     if names and not ours:
         what = "a dataset without its state folder" if layout.MANIFEST in names else f"other files, such as {names[0]}"
         raise UsageError(f"the output {root} holds {what}; give a new or empty folder")

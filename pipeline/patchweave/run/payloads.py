@@ -17,8 +17,8 @@ from patchweave.media.items import Probe, decode
 from patchweave.plan.profile import ItemPlan
 from patchweave.run.job import BuildJob
 from patchweave.run.prepare import LostItem
-from patchweave.shards.scratch import Scratch
 from patchweave.shards.schema import Payload
+from patchweave.shards.scratch import Scratch
 from patchweave.sources.blobs import open_blob
 
 Item = tuple[Probe, ItemPlan]
@@ -50,7 +50,9 @@ class PayloadMaker:
         offsets = [0, *itertools.accumulate(map(self.room_needed, items))]
         if self._job.options.store == "encoded":
             all_ends = list(map(self._write_files, items, offsets))
-            return [self.scratch.payload(offset, ends[-1], ends) for offset, ends in zip(offsets, all_ends, strict=False)]
+            return [
+                self.scratch.payload(offset, ends[-1], ends) for offset, ends in zip(offsets, all_ends, strict=False)
+            ]
         threads = _useful_threads(items, threads)
         total_steps = sum(plan.steps for _, plan in items)
         stretch = math.ceil(total_steps / (threads * _STRETCHES_A_THREAD)) if threads > 1 else total_steps

@@ -75,7 +75,9 @@ class Pool:
         if self._link and self._options.ray:
             self._link.check_paths(paths)
 
-    def run(self, tasks: Iterable[Task], then: Callable[[Task, Any], Task | None] = lambda *_: None) -> Iterator[tuple[Task, Any]]:
+    def run(
+        self, tasks: Iterable[Task], then: Callable[[Task, Any], Task | None] = lambda *_: None
+    ) -> Iterator[tuple[Task, Any]]:
         """Results as they come. `then` may turn a result into a further task."""
         return self._run(iter(tasks), then, lambda: True)
 
@@ -89,7 +91,9 @@ class Pool:
             while order and id(order[0]) in ready:
                 yield ready.pop(id(order.popleft()))
 
-    def _run(self, tasks: Iterator[Task], then: Callable[[Task, Any], Task | None], may_take: Callable[[], bool]) -> Iterator[tuple[Task, Any]]:
+    def _run(
+        self, tasks: Iterator[Task], then: Callable[[Task, Any], Task | None], may_take: Callable[[], bool]
+    ) -> Iterator[tuple[Task, Any]]:
         running: dict[Future[Any], Task] = {}
         urgent: deque[Task] = deque()
         finished: list[tuple[Task, Any]] = []
@@ -146,7 +150,9 @@ class Pool:
                 self._idle.pop().close()
             self._ray_tasks = {future for future in self._ray_tasks if not future.done()}
             # Two tasks for each core, so that none waits for the driver.
-            limit = self._options.workers if self._options.ray and self._options.workers else 2 * max(1, self._link.cpus)
+            limit = (
+                self._options.workers if self._options.ray and self._options.workers else 2 * max(1, self._link.cpus)
+            )
             return len(self._ray_tasks) < limit
         lanes = self.workers
         if self._link and not self._link.settled.done():

@@ -110,7 +110,9 @@ def prepare(
 
     framing = framing_of(profile, bool(sample.turns))
     row = tuple(ItemPiece(piece, plans[piece]) if isinstance(piece, int) else piece for piece in text.order)
-    outcome = apply_policy(options.overflow, row, framing, profile, lambda number, *caps: _plan(profile, probes[number], several, *caps))
+    outcome = apply_policy(
+        options.overflow, row, framing, profile, lambda number, *caps: _plan(profile, probes[number], several, *caps)
+    )
     if outcome.status == "truncated" and any(text.loss) and not _bears_loss(outcome.rows[0], text, framing):
         outcome = Outcome("dropped", f"{outcome.reason}, which left nothing that bears loss", ())
     budget = budget_row(
@@ -120,7 +122,7 @@ def prepare(
         framing,
         is_text=text.is_text,
         input_tokens=row_length(row, framing),
-        source_bytes=sum(blob.size for item in probes for blob in item.media.blobs),
+        image_bytes=sum(item.media.blobs[0].size for item in probes if item.media.kind == "image"),
         notes=[*notes, text.note],
     )
     return Prepared(budget, outcome.rows, text, framing, probes)
@@ -134,7 +136,9 @@ def lose(sample: Sample, error: SampleError) -> str:
     return str(error)
 
 
-def _plan(profile: Profile, item: Probe, several: bool, max_frames: int | None = None, max_tokens: int | None = None) -> ItemPlan:
+def _plan(
+    profile: Profile, item: Probe, several: bool, max_frames: int | None = None, max_tokens: int | None = None
+) -> ItemPlan:
     try:
         if isinstance(item.facts, VideoFacts):
             return plan_video(profile, item.facts, item.media.start, item.media.end, max_frames, max_tokens)

@@ -52,7 +52,9 @@ def code_version() -> str:
 
 
 class RayLink:
-    def __init__(self, address: str | None, workers: int, wants_gpu: bool, preload: tuple[str, ...], paths: tuple[str, ...]) -> None:
+    def __init__(
+        self, address: str | None, workers: int, wants_gpu: bool, preload: tuple[str, ...], paths: tuple[str, ...]
+    ) -> None:
         # Ray's sockets go here, and their paths are limited to about 100 bytes.
         short = len(tempfile.gettempdir()) <= 20
         self._folder = tempfile.mkdtemp(prefix="pw", dir=None if short else "/tmp")

@@ -65,7 +65,9 @@ def read_receipt(root: str, number: int) -> Receipt:
     try:
         return msgspec.convert(json.loads(files.read_bytes(f"{root}/{_name(number)}")), Receipt)
     except (ValueError, OSError) as error:
-        raise DatasetError(f"cannot read {root}/{_name(number)} ({error}); delete it, and build redoes that shard") from None
+        raise DatasetError(
+            f"cannot read {root}/{_name(number)} ({error}); delete it, and build redoes that shard"
+        ) from None
 
 
 def _name(number: int) -> str:

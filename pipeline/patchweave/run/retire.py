@@ -33,7 +33,10 @@ def without_inputs(root: str, description: Description, receipt: Receipt, keys: 
     media_rows: dict[int, int] = {}
     with writing_shard(root, description) as writer, contextlib.ExitStack() as copies:
         if not sample_stays.all():
-            paths = {name: copies.enter_context(files.local_copy(f"{root}/{old.files[name].path}")) for name in ("samples", "media")}
+            paths = {
+                name: copies.enter_context(files.local_copy(f"{root}/{old.files[name].path}"))
+                for name in ("samples", "media")
+            }
             samples, media = SampleTable(paths["samples"]), MediaTable(paths["media"], description.store)
             for index in np.flatnonzero(sample_stays).tolist():
                 columns = samples.columns(index)
@@ -47,7 +50,9 @@ def without_inputs(root: str, description: Description, receipt: Receipt, keys: 
     if sample_stays.all():  # only rejected inputs left, so the large files stay as they are
         for name in ("samples", "media"):
             files.remove(staged.pop(shard.files[name].path))
-        shard = replace(old, revision=shard.revision, inputs=shard.inputs, files=old.files | {"budget": shard.files["budget"]})
+        shard = replace(
+            old, revision=shard.revision, inputs=shard.inputs, files=old.files | {"budget": shard.files["budget"]}
+        )
         origins = receipt.origins
     for path, local in staged.items():
         files.publish(local, f"{root}/{path}")

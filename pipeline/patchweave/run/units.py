@@ -69,7 +69,11 @@ def cut_units(inputs: Iterable[tuple[int, float, int]], total_seconds: float, ma
             if not shares and (cut.seconds >= target or seconds >= target or cut.inputs >= max_inputs):
                 yield cut
                 total_seconds, cut = total_seconds - cut.seconds, None
-        cut = Cut(cut.first, position, cut.inputs + 1, cut.seconds + seconds) if cut else Cut(position, position, 1, seconds)
+        cut = (
+            Cut(cut.first, position, cut.inputs + 1, cut.seconds + seconds)
+            if cut
+            else Cut(position, position, 1, seconds)
+        )
         last_group = group
     if cut:
         yield cut

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 from msgspec import Struct
 
 from patchweave.errors import StorageError
@@ -17,7 +16,7 @@ from patchweave.run.pool import available_cores
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import attach_previous
 from patchweave.shards import manifest as layout
-from patchweave.shards.manifest import Manifest, Shard, ShardFile
+from patchweave.shards.manifest import Manifest, Shard
 from patchweave.shards.reader import MediaTable, SampleTable
 from patchweave.shards.schema import value_type
 from patchweave.storage import files
@@ -125,7 +124,10 @@ def _is_consistent(manifest: Manifest, columns: dict[str, Any], media: MediaTabl
         placeholders = ids[start:stop][is_visual[start:stop]]
         if len(placeholders) != planned * (manifest.layout == "inline"):
             return False
-        if manifest.control_ids["tag"] not in ids[start:stop] or (placeholders != manifest.control_ids["video" if media.is_video[row] else "image"]).any():
+        if (
+            manifest.control_ids["tag"] not in ids[start:stop]
+            or (placeholders != manifest.control_ids["video" if media.is_video[row] else "image"]).any()
+        ):
             return False
         outside[start:stop] = False
     markers = [manifest.control_ids[name] for name in ("tag", "image", "video")]

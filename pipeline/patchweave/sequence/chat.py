@@ -36,7 +36,9 @@ class ChatEncoder:
 
         self._encoder = TextEncoder(vocabulary)
         tokenizer = self._encoder.tokenizer
-        self._variables = {"eos_token": tokenizer.id_to_token(vocabulary.control_ids["eos"])} | vocabulary.special_tokens
+        self._variables = {
+            "eos_token": tokenizer.id_to_token(vocabulary.control_ids["eos"])
+        } | vocabulary.special_tokens
         self._note = "" if vocabulary.chat_template else _PLAIN_NOTE
         self._template = _compile(vocabulary.chat_template or _PLAIN_TEMPLATE)
 
@@ -48,7 +50,9 @@ class ChatEncoder:
         self._aliases = {token.content: f"{nonce}4{number:09}" for number, token in controls.items()}
         self._control = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
         renamed = [
-            AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
+            AddedToken(
+                self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+            )
             for token in controls.values()
         ]
         tokenizer.add_tokens([*renamed, AddedToken(self._item, normalized=False)])
@@ -63,7 +67,9 @@ class ChatEncoder:
             "".join(p.text if isinstance(p, Text) else self._item for p in itertools.islice(parts, turn.num_parts))
             for turn in sample.turns
         ]
-        segments = [(self._aliased(text), turn) for text, turn in self._segments(sample, list(map(self._escaped, contents)))]
+        segments = [
+            (self._aliased(text), turn) for text, turn in self._segments(sample, list(map(self._escaped, contents)))
+        ]
         text = self._tokenise(segments)
         expected = sum(not isinstance(part, Text) for part in sample.parts)
         if len(text.item_speakers) != expected:
@@ -161,8 +167,12 @@ def _compile(source: str) -> Any:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(value, ensure_ascii=ensure_ascii, **more)
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(
+        value, ensure_ascii=ensure_ascii, **more
+    )
     sandbox.globals["raise_exception"] = refuse
     # transformers' {% generation %} only marks assistant text, which we find ourselves.
     source = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)

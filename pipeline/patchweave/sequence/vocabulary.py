@@ -14,7 +14,9 @@ TIME_PIECES = ("<", " seconds", ">", ".", *"0123456789")
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
     tokenizer_json: str  # with the added control tokens
-    control_ids: dict[str, int]  # by token, and by use: `bos`, `eos`, `pad`, `tag`, and `image` and `video` placeholders
+    control_ids: dict[
+        str, int
+    ]  # by token, and by use: `bos`, `eos`, `pad`, `tag`, and `image` and `video` placeholders
     size: int
     special_tokens: dict[str, str]  # `bos_token` and the like, for the chat template
     chat_template: str | None

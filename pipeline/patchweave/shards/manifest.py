@@ -103,7 +103,9 @@ def read_manifest(root: str) -> Manifest:
     except (msgspec.DecodeError, OSError, UnicodeError) as error:
         raise DatasetError(f"cannot read {root}/{MANIFEST} ({error}); running build again rewrites it") from None
     for shard in manifest.shards:
-        if sorted(shard.files) != sorted(TABLES) or any(not _SHARD_PATH.fullmatch(f.path) for f in shard.files.values()):
+        if sorted(shard.files) != sorted(TABLES) or any(
+            not _SHARD_PATH.fullmatch(f.path) for f in shard.files.values()
+        ):
             raise DatasetError(f"{root}/{MANIFEST} does not give shard {shard.name} three files inside the dataset")
     return manifest
 

@@ -42,7 +42,9 @@ class SampleTable:
     def columns(self, row: int) -> dict[str, NDArray[Any]]:
         positions = slice(*self.position_offsets[row : row + 2].tolist())
         items = slice(*self.item_offsets[row : row + 2].tolist())
-        return {name: values[items if name in schema.ITEM_COLUMNS else positions] for name, values in self.values.items()}
+        return {
+            name: values[items if name in schema.ITEM_COLUMNS else positions] for name, values in self.values.items()
+        }
 
 
 class MediaTable:
@@ -53,7 +55,9 @@ class MediaTable:
         self._bytes = np.frombuffer(whole, np.uint8)
         self._is_encoded = store == "encoded"
         facts = [batch.select(list(schema.ITEM_FIELDS)) for batch in batches]
-        self._facts = pa.concat_batches(facts) if facts else pa.RecordBatch.from_pylist([], pa.schema(schema.ITEM_FIELDS))
+        self._facts = (
+            pa.concat_batches(facts) if facts else pa.RecordBatch.from_pylist([], pa.schema(schema.ITEM_FIELDS))
+        )
         self.grids = view(self._facts["grid"].values, np.int32).reshape(-1, 3)
         self.is_video = np.array([kind == "video" for kind in self._facts["kind"].to_pylist()], bool)
         self.step_seconds = view(self._facts["step_seconds"], np.float64)
@@ -65,7 +69,10 @@ class MediaTable:
             if self._is_encoded:
                 places, numbers = np.frombuffer(entries.buffers()[1], np.int64), offsets
             else:
-                places, numbers = offsets * entries.type.list_size * entries.type.value_type.byte_width, np.arange(len(offsets))
+                places, numbers = (
+                    offsets * entries.type.list_size * entries.type.value_type.byte_width,
+                    np.arange(len(offsets)),
+                )
             edges.append(places + (entries.buffers()[2].address - whole.address))
             firsts.append(count + numbers[:-1])
             lasts.append(count + numbers[1:])

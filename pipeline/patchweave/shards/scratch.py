@@ -53,4 +53,6 @@ class Scratch:
             return Payload(self._memory[offset : offset + size], file_ends)
         mapping = self._mapping = self._mapping or mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
         mapping.madvise(mmap.MADV_DONTNEED)
-        return Payload(np.frombuffer(mapping, np.uint8, size, offset), file_ends, lambda: mapping.madvise(mmap.MADV_DONTNEED))
+        return Payload(
+            np.frombuffer(mapping, np.uint8, size, offset), file_ends, lambda: mapping.madvise(mmap.MADV_DONTNEED)
+        )

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -108,7 +107,9 @@ class MediaWriter:
             values = data.view(schema.value_type(self._store))
             entries = pa.FixedSizeListArray.from_arrays(as_arrow(values), self._width)
             ends //= self._width * values.itemsize
-        columns = [pa.array([getattr(r, name) for r in self._records], kind) for name, kind in schema.ITEM_FIELDS.items()]
+        columns = [
+            pa.array([getattr(r, name) for r in self._records], kind) for name, kind in schema.ITEM_FIELDS.items()
+        ]
         arrays = pa.LargeListArray.from_arrays(as_arrow(ends), entries)
         self._writer.write_batch(pa.RecordBatch.from_arrays([*columns, arrays], schema=self._schema))
         self.sink.write_behind()

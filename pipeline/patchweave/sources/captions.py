@@ -69,7 +69,9 @@ def read_row(fields: Fields, locator: Locator) -> list[Sample]:
         _refuse_unread_text(row, media_columns, locator.options)
         return [caption_sample(media, None, url)]
     value = row[text_column]
-    return [caption_sample(media, _caption(one), url) for one in (value if isinstance(value, list) and value else [value])]
+    return [
+        caption_sample(media, _caption(one), url) for one in (value if isinstance(value, list) and value else [value])
+    ]
 
 
 def read_webvid(fields: Fields, locator: Locator) -> list[Sample]:

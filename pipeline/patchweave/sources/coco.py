@@ -41,7 +41,12 @@ def _row(image: object, annotation: dict[str, object] | None, locator: Locator) 
     name = image.get("file_name")
     # The official archives unpack to annotations/ beside train2017/, and only the URL says which split.
     split = str(image.get("coco_url", "")).split("/")[-2:-1]
-    if split and isinstance(name, str) and locator.blob(name).problem and not locator.blob(f"{split[0]}/{name}").problem:
+    if (
+        split
+        and isinstance(name, str)
+        and locator.blob(name).problem
+        and not locator.blob(f"{split[0]}/{name}").problem
+    ):
         name = f"{split[0]}/{name}"
     if annotation is None:
         return {"image": name}

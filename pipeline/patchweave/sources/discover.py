@@ -68,7 +68,9 @@ def read_sources(sources: Sequence[str], options: Options, others: Counter[str])
         elif kind := kind_of(name):
             here = Folder(folder, "", [])
             caption = next(filter(None, map(siblings(folder).get, (name.lower(), name.lower().rpartition(".")[0]))), "")
-            sample = file_sample(kind, here.blob(name, locator), here.blob(caption, locator) if caption else None, locator)
+            sample = file_sample(
+                kind, here.blob(name, locator), here.blob(caption, locator) if caption else None, locator
+            )
             yield folder, iter([sample])
         else:
             yield source, read_file(Folder(folder, "", []).blob(name, locator), options)

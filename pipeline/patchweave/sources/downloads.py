@@ -69,7 +69,9 @@ def _downloads(options: Options) -> Iterator[Sample | Listing]:
                     yield first
                     yield from found
             elif kind := kind_of(name):
-                sidecar = parse_json(files.read_bytes(f"{folder.location}/{stem}.json")) if f"{stem}.json" in names else {}
+                sidecar = (
+                    parse_json(files.read_bytes(f"{folder.location}/{stem}.json")) if f"{stem}.json" in names else {}
+                )
                 url = sidecar.get("url") if isinstance(sidecar, dict) else None
                 blob = folder.blob(name, locator)
                 yield Sample("", "", (Media(kind, blob.name, (blob,)),), url=printable(str(url or name)))

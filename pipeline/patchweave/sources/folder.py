@@ -41,7 +41,9 @@ def walk(
     if "state" in names and any(files.stat(f"{location}/state/{name}") for name in ("lock", "settings.json")):
         return  # one of our datasets, such as an output inside its own source
     folder = Folder(location, prefix, names)
-    subfolders = [name for name in locator.maybe_folders(location, names) if folder.blob(name, locator).problem == FOLDER]
+    subfolders = [
+        name for name in locator.maybe_folders(location, names) if folder.blob(name, locator).problem == FOLDER
+    ]
     skipped = set(subfolders)
     yield Folder(location, prefix, [name for name in names if name not in skipped])
     for name in subfolders:
@@ -64,7 +66,9 @@ def read_media_files(
             stems = (name, name.rpartition(".")[0])
             caption = next(filter(None, (captions.get(s) or by_case.get(s.lower()) for s in stems)), None)
             unused.discard(caption)
-            yield file_sample(kind, folder.blob(name, locator), folder.blob(caption, locator) if caption else None, locator)
+            yield file_sample(
+                kind, folder.blob(name, locator), folder.blob(caption, locator) if caption else None, locator
+            )
         elif name[:-4] not in captions or captions[name[:-4]] != name:
             others[os.path.splitext(name)[1].lower() or "no extension"] += 1
     others.update(".txt" for _ in filter(wanted, unused))

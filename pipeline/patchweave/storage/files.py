@@ -133,6 +133,21 @@ def write_bytes(root: str, name: str, data: bytes) -> None:
     publish(staged, f"{root}/{name}")
 
 
+@contextlib.contextmanager
+def replacing(location: str) -> Iterator[str]:
+    """A local path to write to. It takes the place of `location` only if the block succeeds."""
+    folder = tempfile.gettempdir() if is_remote(location) else os.path.dirname(location)
+    staged = f"{folder}/.patchweave-{uuid.uuid4().hex}"
+    try:
+        with writing_to(location):
+            os.makedirs(folder, exist_ok=True)
+            yield staged
+        publish(staged, location)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(staged)
+
+
 def move(location: str, target: str) -> None:
     if is_remote(location):
         _s3().move(location, target)

@@ -1,0 +1,131 @@
+"""`patchweave count`"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict
+
+from patchweave.api import gather_options
+from patchweave.cli.flags import print_json
+from patchweave.errors import PatchweaveError, UsageError
+from patchweave.options import Options
+from patchweave.report.progress import progress_bar
+from patchweave.run.entry import run_count
+from patchweave.storage import files
+
+if TYPE_CHECKING:
+    from patchweave.run.count_unit import Counted
+    from patchweave.run.counter import Count
+
+
+def count_command(
+    sources: Sequence[str],
+    output: str | None,
+    config: str | None,
+    as_json: bool,
+    resolution: str | None,
+    duration: str | None,
+    **settings: Any,
+) -> None:
+    if "x" in (settings["size"] or "") and not sources:
+        resolution, settings["size"] = settings["size"], None
+    if bool(sources) == bool(resolution) or (duration and not resolution):
+        raise UsageError("give sources, or else --resolution WxH, with --duration for a video")
+    options, models = gather_options(config, settings)
+    with contextlib.ExitStack() as stack:
+        if resolution:
+            count = _imagined(
+                resolution, duration, options.frame_rate if settings["frame_rate"] else 30, models, options
+            )
+        else:
+            count = stack.enter_context(run_count(sources, models, options, stack.enter_context(progress_bar())))
+        results = count.results
+        if output:
+            from patchweave.report.budget_files import writing_budget
+
+            if files.absolute(output) in map(files.absolute, sources):
+                raise UsageError("the budget would overwrite its own source")
+            results = _written(results, stack.enter_context(writing_budget(files.absolute(output))))
+        any_counted = (_print_one if count.inputs == 1 else _print_many)(count, results, as_json)
+    if not any_counted:
+        raise PatchweaveError("no input could be counted")
+
+
+def _written(results: Iterator["Counted"], write: Any) -> Iterator["Counted"]:
+    for counted in results:
+        write(counted.rows)
+        yield counted
+
+
+def _print_one(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
+    # Before asking for the result, so that these load while the worker does.
+    from patchweave.report.breakdown import break_down
+    from patchweave.report.terminal import print_breakdowns
+
+    (counted,) = results
+    breakdowns = list(map(break_down, counted.rows, count.profiles, itertools.repeat(counted.facts)))
+    if as_json:
+        fits = (
+            {
+                "highest_fps": b.highest_fps,
+                "longest_seconds": b.longest_seconds if b.longest_seconds != float("inf") else None,
+            }
+            for b in breakdowns
+        )
+        print_json({"inputs": 1, "models": [asdict(row) | fit for row, fit in zip(counted.rows, fits, strict=True)]})
+    else:
+        print_breakdowns(counted.rows[0].id, breakdowns)
+    return any(row.status != "rejected" for row in counted.rows)
+
+
+def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
+    from patchweave.report.statistics import disk_bytes, gather
+    from patchweave.run.tasks import keep_pandas_out
+    from patchweave.shards.schema import budget_table
+
+    keep_pandas_out()
+    models = gather(budget_table(counted.rows) for counted in results)
+    if as_json:
+        summaries = [
+            {"model": m.model, "estimate": m.estimate, "context": m.context, "statuses": m.ordered_statuses, **m.sums}
+            | {"past_window": m.past_window, "percentiles": m.percentiles, "disk_bytes": disk_bytes(m, profile)}
+            for m, profile in zip(models, count.profiles, strict=True)
+        ]
+        print_json({"inputs": count.inputs, "models": summaries, "other_files": count.other_files})
+    else:
+        from patchweave.report.terminal import print_statistics
+
+        print_statistics(models, count.profiles, count.other_files)
+    return any(model.statuses["rejected"] < model.inputs for model in models)
+
+
+def _imagined(
+    resolution: str, duration: str | None, frame_rate: float, models: Sequence[str], options: Options
+) -> "Count":
+    from patchweave.plan.facts import ImageFacts, steady_video
+    from patchweave.run.counter import count_facts
+
+    size = re.fullmatch(r"([1-9]\d{0,5})[xX*]([1-9]\d{0,5})", resolution.strip())
+    if not size:
+        raise UsageError(f"resolution cannot be {resolution!r}: give it as 1920x1080")
+    width, height = int(size[1]), int(size[2])
+    if duration is None:
+        return count_facts(resolution, ImageFacts(width, height), models, options)
+    frames = round(parse_duration(duration) * frame_rate)
+    if not 0 < frames <= options.max_video_frames:
+        raise UsageError(
+            f"that is {frames:,} frames; it must be from 1 to max_video_frames ({options.max_video_frames:,})"
+        )
+    return count_facts(resolution, steady_video(width, height, frames, frame_rate), models, options)
+
+
+def parse_duration(text: str) -> float:
+    number = r"(\d{1,9}(?:\.\d+)?)"
+    clock = re.fullmatch(rf"(?:{number}:)?{number}:{number}", text)
+    match = clock or re.fullmatch(rf"(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text.lower().replace(" ", ""))
+    if not match:
+        raise UsageError(f"duration cannot be {text!r}: give it as 90, 90s, 5m, 2h or 1:30:00")
+    return sum(float(value or 0) * unit for value, unit in zip(match.groups(), (3600, 60, 1), strict=True))

@@ -1,0 +1,117 @@
+"""The commands. Results go to stdout and everything else to stderr; 1 means failed and 2 wrong usage."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from patchweave.cli import flags
+from patchweave.errors import PatchweaveError, UsageError
+from patchweave.report.words import inert
+from patchweave.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="patchweave")
+def patchweave() -> None:
+    """Images, videos and text to training data for vision-language models."""
+
+
+@patchweave.command()
+@click.argument("sources", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, metavar="OUT", help="Dataset folder or s3:// address.")
+@click.option("--model", metavar="NAME", help="Profile, YAML file or checkpoint.  [vit-b16]")
+@flags.building
+@flags.common
+def build(
+    sources: tuple[str, ...], output: str, config: str | None, as_json: bool, watch: bool, **settings: Any
+) -> None:
+    """Build a dataset. Run it again to resume, or to add new inputs.
+
+    A source is a file, folder, glob, manifest, tar or s3:// address.
+    """
+    from patchweave.cli.building import build_command
+
+    build_command(sources, output, config, as_json, watch, settings)
+
+
+@patchweave.command()
+@click.argument("sources", nargs=-1)
+@click.option("-o", "--output", metavar="FILE", help="Write the budget as .parquet, .csv or .jsonl.")
+@click.option(
+    "--model", multiple=True, metavar="NAME", help="Profile, YAML file or checkpoint; repeat to compare.  [vit-b16]"
+)
+@click.option("--resolution", metavar="WxH", help="Count an imagined picture of this size, in place of sources.")
+@click.option("--duration", metavar="TIME", help="Make it a video: 90, 90s, 5m, 2h or 1:30:00, at --frame-rate or 30.")
+@flags.common
+def count(sources: tuple[str, ...], **arguments: Any) -> None:
+    """Count tokens from headers, without decoding."""
+    from patchweave.cli.counting import count_command
+
+    count_command(sources, **arguments)
+
+
+@patchweave.command()
+@click.argument("dataset")
+@click.argument("sample_id", metavar="[ID]", required=False)
+@flags.as_json
+def show(dataset: str, sample_id: str | None, as_json: bool) -> None:
+    """Show a dataset's summary, or one sample with its attachments."""
+    from patchweave.cli.inspecting import show_command
+
+    show_command(dataset, sample_id, as_json)
+
+
+@patchweave.command()
+@click.argument("dataset")
+@flags.as_json
+def verify(dataset: str, as_json: bool) -> None:
+    """Exit 0 only if a dataset is complete and consistent."""
+    from patchweave.cli.inspecting import verify_command
+
+    verify_command(dataset, as_json)
+
+
+@patchweave.command()
+@click.argument("source", metavar="OUT_OR_BUDGET")
+@click.option("-o", "--output", default="report.html", metavar="FILE", show_default=True)
+@click.option("--id", "ids", multiple=True, metavar="ID", help="Also show this sample; repeatable.")
+@click.option("--samples", default=12, show_default=True, help="How many samples to draw at random.")
+@click.option("--seed", default=0, show_default=True, help="For that draw.")
+def report(source: str, output: str, **selection: Any) -> None:
+    """Write one self-contained HTML page about a dataset or a budget file."""
+    from patchweave.api import write_report
+
+    write_report(source, output, **selection)
+    click.echo(f"Wrote {inert(output)}")
+
+
+@patchweave.command()
+@click.argument("folder", metavar="[DIR]", default="patchweave-demo")
+@click.option("-o", "--output", metavar="OUT", help="Where the dataset goes.  [DIR/dataset]")
+@click.option("--weights", metavar="NAME", help="Hub name, folder, or seeded.")
+@click.option("--tokenizer", metavar="NAME", help="Hub name, folder or tokenizer.json.")
+def demo(folder: str, output: str | None, **settings: Any) -> None:
+    """Draw sample images and a clip, build them, and show the result."""
+    from patchweave.cli.demo import demo_command
+
+    demo_command(folder, output, settings)
+
+
+def main() -> None:
+    # This process does no heavy arithmetic, and thread pools and arenas only slow its start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        patchweave(standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (PatchweaveError, OSError) as error:
+        click.echo(f"error: {inert(str(error), keep_lines=True)}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except click.Abort:
+        click.echo("Stopped. A build resumes when you run it again.", err=True)
+        sys.exit(130)

@@ -1,0 +1,156 @@
+"""Reduces a budget of any length to what the terminal and the page show."""
+
+import heapq
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from patchweave.loading.packing import pack
+from patchweave.plan.budget import STATUSES
+from patchweave.plan.facts import Integers
+from patchweave.plan.profile import Profile
+from patchweave.shards.reader import view
+
+_SUMMED = (
+    "images", "videos", "frames", "text_tokens", "control_tokens", "visual_tokens", "audio_tokens", "sequence_tokens",
+    "patches", "image_bytes", "video_seconds", "parts",
+)  # fmt: skip
+_LARGEST, _MOST_CAUSES, _PACKED = 10, 1000, 20_000
+_PLACES = re.compile(r"^(?:[^:]*[./][^:]*(?::\d+(?: \(record \d+\))?)?: |https?:\S+: )+")
+_PARTICULARS = re.compile(r"\d[\d,.]*\d|\d|'[^']*'|\([^()]*\)")
+
+
+@dataclass(slots=True)
+class Cause:
+    status: str
+    example_id: str
+    example: str
+    count: int = 0
+
+
+@dataclass(slots=True)
+class Statistics:
+    """Of one model."""
+
+    model: str
+    context: int
+    estimate: bool
+    statuses: Counter[str] = field(default_factory=Counter)
+    sums: Counter[str] = field(default_factory=Counter)
+    largest: list[dict[str, Any]] = field(default_factory=list)
+    causes: dict[tuple[str, str], Cause] = field(default_factory=dict)
+    # For each input that could be read, before any overflow policy:
+    lengths: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
+    video_seconds: Any = field(default_factory=lambda: np.zeros(0))
+    kept_lengths: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # after it, for each sample
+
+    @property
+    def inputs(self) -> int:
+        return self.statuses.total()
+
+    @property
+    def past_window(self) -> int:
+        return int((self.lengths > self.context).sum())
+
+    @property
+    def ordered_statuses(self) -> dict[str, int]:
+        return {status: self.statuses[status] for status in STATUSES if self.statuses[status]}
+
+    @property
+    def common_causes(self) -> list[Cause]:
+        return sorted(self.causes.values(), key=lambda cause: -cause.count)
+
+    @property
+    def percentiles(self) -> dict[str, int]:
+        if not len(self.lengths):
+            return {}
+        values = np.percentile(self.lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+        return dict(zip(("min", "p50", "p90", "p99", "max"), map(int, values), strict=True))
+
+    def share_within(self, context: int) -> float:
+        return float((self.lengths <= context).mean()) if len(self.lengths) else 0
+
+    def histogram(self, bins_an_octave: int) -> tuple[Any, Integers]:
+        """Edges and counts. A bin includes its upper edge, and the window is an edge."""
+        steps = np.ceil(np.log2(self.lengths.clip(1) / self.context) * bins_an_octave - 1e-9).astype(np.int64)
+        edges = self.context * 2 ** (np.arange(steps.min() - 1, steps.max() + 1) / bins_an_octave)
+        return edges, np.bincount(steps - steps.min())
+
+    def padding(self) -> tuple[float, float]:
+        """The share of padding in rows of the window's length: one sample a row, and packed. From a seeded selection."""
+        lengths = np.random.default_rng(0).permutation(self.kept_lengths)[:_PACKED].clip(1, self.context)
+        if not len(lengths):
+            return 0, 0
+        rows_needed = lengths.sum() / self.context
+        return 1 - rows_needed / len(lengths), 1 - rows_needed / len(pack(lengths, self.context)[1])
+
+
+def gather(batches: Iterable[Any]) -> list[Statistics]:
+    """From Arrow tables or record batches of budget rows."""
+    models: dict[str, Statistics] = {}
+    columns: dict[str, list[tuple[Any, ...]]] = {}
+    for batch in batches:
+        for model in pc.unique(batch["model"]).to_pylist():
+            rows = pa.table(batch).filter(pc.equal(batch["model"], model)).combine_chunks().to_batches()[0]
+            if model not in models:
+                models[model] = Statistics(model, max(1, rows["context"][0].as_py()), rows["estimate"][0].as_py())
+            columns.setdefault(model, []).append(_add(models[model], rows))
+    for model, statistics in models.items():
+        statistics.lengths, statistics.video_seconds, statistics.kept_lengths = map(
+            np.concatenate, zip(*columns[model], strict=True)
+        )
+    return list(models.values())
+
+
+def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
+    statistics.statuses.update(
+        {entry["values"]: entry["counts"] for entry in pc.value_counts(rows["status"]).to_pylist()}
+    )
+    statistics.sums.update({name: pc.sum(rows[name]).as_py() for name in _SUMMED})
+    lengths, kept, parts = (view(rows[name], np.int64) for name in ("input_tokens", "sequence_tokens", "parts"))
+    top = rows.take(pa.array(np.argsort(-lengths, kind="stable")[:_LARGEST].tolist(), pa.int64())).to_pylist()
+    candidates = statistics.largest + [row for row in top if row["input_tokens"]]
+    statistics.largest = heapq.nlargest(_LARGEST, candidates, key=lambda row: row["input_tokens"])
+
+    noted = rows.filter(
+        pc.and_(pc.not_equal(rows["reason"], ""), pc.is_in(rows["status"], pa.array(["ok", "dropped", "rejected"])))
+    )
+    kinds = pc.replace_substring_regex(
+        pc.replace_substring_regex(noted["reason"], _PLACES.pattern, ""), _PARTICULARS.pattern, ""
+    )
+    numbered = pa.table({"status": noted["status"], "kind": kinds, "row": pa.arange(0, len(noted))})
+    for group in (
+        numbered.group_by(["status", "kind"], use_threads=False)
+        .aggregate([("row", "min"), ("row", "count")])
+        .to_pylist()
+    ):
+        key = (group["status"], group["kind"] if len(statistics.causes) < _MOST_CAUSES else "")
+        if key not in statistics.causes:
+            sample_id, reason = (noted[name][group["row_min"]].as_py() for name in ("id", "reason"))
+            statistics.causes[key] = Cause(group["status"], sample_id, _PLACES.sub("", reason))
+        statistics.causes[key].count += group["row_count"]
+    readable = lengths > 0
+    return (
+        lengths[readable],
+        view(rows["video_seconds"], np.float64)[readable],
+        np.repeat(kept // parts.clip(1), parts.clip(0)),
+    )
+
+
+def disk_bytes(statistics: Statistics, profile: Profile) -> dict[str, int]:
+    """For each store. `encoded` takes a video's frames to shrink to half."""
+    if not profile.builds:
+        return {}
+    sums = statistics.sums
+    sequences, raw = 9 * sums["sequence_tokens"], sums["patches"] * profile.patching.patch_length
+    projected = 2 * sums["patches"] * profile.width
+    frames_share = sums["frames"] / max(1, sums["frames"] + sums["images"])
+    encoded = sums["image_bytes"] + int(raw * frames_share / 2)
+    sizes = {"tokens": projected, "patches": raw, "features": projected, "encoded": encoded}
+    return {store: size + sequences for store, size in sizes.items()}

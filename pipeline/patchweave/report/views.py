@@ -1,0 +1,64 @@
+"""A stored sample as runs of text, for the terminal and the page alike."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from patchweave.loading.dataset import StoredItem, StoredSample
+from patchweave.report.words import counted, inert
+from patchweave.sequence.assemble import TokenType
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Neighbouring positions that are alike in type, attachment and loss."""
+
+    kind: Literal["text", "control", "visual", "gap", "window"]
+    text: str
+    item: int = 0
+    bears_loss: bool = False
+
+
+def runs_of(sample: StoredSample, max_runs: int, max_run_tokens: int) -> list[Run]:
+    """With a mark where the window ends."""
+    length, context = len(sample.input_ids), sample.dataset.manifest.context
+    changes = (np.diff(sample.token_types) != 0) | (np.diff(sample.attachment) != 0) | np.diff(sample.loss_mask)
+    edges = np.unique(np.concatenate([[0, length, min(context, length)], np.flatnonzero(changes) + 1])).tolist()
+    runs = []
+    for start, stop in itertools.islice(itertools.pairwise(edges), max_runs):
+        if start == context:
+            runs.append(Run("window", f"the window ends here, at {context:,}"))
+        kind = TokenType(sample.token_types[start])
+        item, loss = int(sample.attachment[start]), bool(sample.loss_mask[start])
+        if kind == TokenType.visual:
+            runs.append(Run("visual", f"{_decoded(sample, start, start + 1)} x {stop - start:,}", item))
+            continue
+        shown = min(stop, start + max_run_tokens)
+        runs.append(Run("text" if kind == TokenType.text else "control", _decoded(sample, start, shown), item, loss))
+        if shown < stop:
+            runs.append(Run("gap", f"{counted(stop - shown, 'more token')}"))
+    if len(edges) > max_runs + 1:
+        runs.append(Run("gap", f"{counted(length - edges[max_runs], 'more position')}"))
+    return runs
+
+
+def _decoded(sample: StoredSample, start: int, stop: int) -> str:
+    ids = sample.input_ids[start:stop].tolist()
+    return inert(sample.dataset.tokenizer.decode(ids, skip_special_tokens=False), keep_lines=True)
+
+
+def describe_item(item: StoredItem) -> str:
+    words = f"{item.width}x{item.height}, {item.grid[1]}x{item.grid[2]} patches"
+    if item.kind == "image":
+        return words
+    times = item.frame_seconds
+    return f"{words}, {counted(len(times), 'frame')} from {times[0]:.2f} to {times[-1]:.2f} s"
+
+
+def budget_row_of(sample: StoredSample) -> dict[str, object]:
+    shard, row = sample.dataset.locate(sample.index)
+    budget = sample.dataset.shard_budget(shard)
+    owner = np.searchsorted(np.cumsum(budget["parts"].to_pylist()), row, side="right")
+    return dict(budget.slice(int(owner), 1).to_pylist()[0])
