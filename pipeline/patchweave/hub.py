@@ -54,9 +54,9 @@ def require_file(reference: str, name: str) -> Path:
     return path
 
 
-def read_config(reference: str, name: str, optional: bool = False) -> dict[str, Any]:
+def read_config(reference: str, name: str) -> dict[str, Any]:
     """Empty if the model has no such file."""
-    path = (find_optional if optional else find_file)(reference, name)
+    path = find_file(reference, name)
     try:
         config = json.loads(path.read_bytes()) if path else {}
     except ValueError as error:

@@ -43,7 +43,7 @@ def demo_command(folder: str, output: str | None, settings: dict[str, Any]) -> N
     if not (media / f".{_MARK}").exists():
         if media.exists() and any(media.iterdir()):
             raise UsageError(f"{media} holds other files; give the demo a new folder")
-        _draw_media(media)
+        draw_media(media)
     dataset, page = output or str(media.parent / "dataset"), media.parent / "report.html"
     print_build(api.build(media / "samples.jsonl", dataset, **settings), as_json=False)
     click.echo()
@@ -52,7 +52,7 @@ def demo_command(folder: str, output: str | None, settings: dict[str, Any]) -> N
     click.echo(f"\nOpen {inert(str(page))} to see what the model will see.")
 
 
-def _draw_media(folder: Path) -> None:
+def draw_media(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _landscape(0.5).save(folder / "noon.jpg", quality=92)
     _landscape(0.9).save(folder / "dusk.jpg", quality=92)

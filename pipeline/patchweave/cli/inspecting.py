@@ -10,7 +10,7 @@ from patchweave import api
 from patchweave.cli.flags import print_json
 from patchweave.errors import PatchweaveError
 from patchweave.loading.dataset import Dataset, StoredSample
-from patchweave.report.terminal import print_sample, print_summary
+from patchweave.report.terminal import print_sample, print_summary, vanished_notice
 from patchweave.report.words import counted, inert
 from patchweave.run.builder import summarise
 from patchweave.run.tasks import keep_pandas_out
@@ -23,7 +23,8 @@ def show_command(location: str, sample_id: str | None, as_json: bool) -> None:
     manifest = dataset.manifest
     if sample_id is None:
         summary = summarise(dataset.root, manifest)
-        title = f"{dataset.root}: {counted(len(dataset), 'sample')}, {manifest.model} {manifest.store}, {manifest.layout} layout"
+        kind = f"{manifest.model} {manifest.store}, {manifest.layout} layout"
+        title = f"{dataset.root}: {counted(len(dataset), 'sample')}, {kind}"
         print_json(summary) if as_json else print_summary(summary, title)
         return
     sample = _find(dataset, sample_id)
@@ -56,12 +57,9 @@ def verify_command(location: str, as_json: bool) -> None:
     if result.damaged_shards:
         lines.append(f"Run the same build again to redo {counted(len(result.damaged_shards), 'damaged shard')}.")
     if not result.problems:
-        lines.append(
-            f"{location} is complete and consistent: {counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}"
-        )
+        size = f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}"
+        lines.append(f"{location} is complete and consistent: {size}")
     if result.vanished:
-        lines.append(
-            f"{counted(result.vanished, 'input')} had vanished from the sources at the last build; build --prune removes them"
-        )
+        lines.append(vanished_notice(result.vanished))
     print_json(result) if as_json else click.echo("\n".join(map(inert, lines)))
     sys.exit(1 if result.problems else 0)

@@ -4,7 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +44,7 @@ def seeded_embedding(patching: Patching, width: int, seed: int) -> Embedding:
     # Step k of s -> s*A + C is s*A^k + C*(1 + A + ... + A^(k-1)). Arrays of uint64 wrap as the formula does.
     powers = np.cumprod(np.full(patching.patch_length * width, _A))
     start = np.array([seed], np.uint64) * _A + _C
-    states = start * powers + _C * (np.cumsum(powers) - powers + np.uint64(1))
+    states: NDArray[Any] = start * powers + _C * (np.cumsum(powers) - powers + np.uint64(1))
     matrix = ((states >> np.uint64(40)) / 2**24 - 0.5).astype(np.float32).reshape(-1, width)
     return Embedding(_channels_last(matrix.T, patching), np.zeros(width, np.float32), seed=seed)
 
@@ -61,7 +61,7 @@ def read_embedding(reference: str, patching: Patching) -> Embedding:
     if kernel.size != width * patching.patch_length:
         side = kernel.shape[-1] if kernel.ndim > 2 else math.isqrt(kernel.shape[-1] // 3)
         raise UsageError(
-            f"{reference} embeds patches of shape {kernel.shape[1:]}, not of {patching.temporal} x {patching.patch} px. "
+            f"{reference} has patches of shape {kernel.shape[1:]}, not {patching.temporal} x {patching.patch} px. "
             f"Use --patch {side}, or --weights seeded or --store patches for another patch size."
         )
     is_linear = kernel.ndim == 2
@@ -94,13 +94,14 @@ def _channels_last(kernel: Floats, patching: Patching, order: str | None = None)
 
 
 def _read_tensors(reference: str) -> tuple[Floats, Floats | None, Floats | None, str]:
-    import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16
     from safetensors import SafetensorError, safe_open
 
     def read(name: str) -> Floats | None:
         if name not in files:
             return None
         with safe_open(single or hub.require_file(reference, files[name]), "np") as file:
+            if file.get_slice(name).get_dtype() == "BF16":
+                import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16, but takes most of a second
             return np.asarray(file.get_tensor(name), np.float32)
 
     try:

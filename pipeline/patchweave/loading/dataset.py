@@ -51,7 +51,7 @@ class StoredItem:
             frames, patching = self.pixels(), self.manifest.patching
             steps = (frames[first : first + patching.temporal] for first in range(0, len(frames), patching.temporal))
             return np.concatenate([patchify(list(step), patching, patching.order) for step in steps])
-        return self.payload.data.view(value_type(self.manifest.store)).reshape(-1, self.manifest.width)
+        return np.reshape(self.payload.data.view(value_type(self.manifest.store)), (-1, self.manifest.width))
 
     def coordinates(self) -> NDArray[np.int64]:
         """(steps * rows * columns, 3): the time step, row and column of each row of `tokens`."""

@@ -19,6 +19,7 @@ from patchweave.loading.dataset import Dataset
 from patchweave.loading.order import DRAWS, EpochPlan, Mix, Recipe, Source, plan_epoch, random_bits
 from patchweave.loading.presets import PRESETS, Preset, refuse_mismatch
 from patchweave.options import Location, parse_context
+from patchweave.plan.facts import Integers
 
 _MUST_MATCH = ("store", "layout", "width", "patching", "control_ids", "tokenizer_sha256", "weights_sha256", "mrope")
 
@@ -173,23 +174,25 @@ def _index(dataset: Dataset, recipe: Recipe, window: bool, sharing_cache: int) -
     lengths = np.concatenate([np.diff(table.position_offsets) for table in tables])
     items = np.concatenate([np.diff(table.item_offsets) for table in tables])
     if window:
-        largest = max(int((t.values["item_stops"] - t.values["item_starts"]).max(initial=0)) for t in tables)
-        advice = "raise context, or build with --overflow fit or split"
+        spans = (table.values["item_stops"] - table.values["item_starts"] for table in tables)
+        largest = max(int(span.max(initial=0)) for span in spans)
         _require(
             largest <= recipe.context,
-            f"{dataset.root} has an item of {largest:,} positions, which no window of {recipe.context:,} holds; {advice}",
+            f"{dataset.root} has an item of {largest:,} positions, which no window of {recipe.context:,} holds; "
+            "raise context, or build with --overflow fit or split",
         )
     else:
-        for sizes, limit, unit, name in (
-            (lengths, recipe.context, "positions", "context"),
-            (items, recipe.max_items, "items", "max_items"),
-        ):
-            if limit and sizes.max() > limit:
-                shard, row = dataset.locate(int(sizes.argmax()))
-                raise UsageError(
-                    f"{(sizes > limit).sum():,} sample(s) of {dataset.root} are past {name}={limit:,}; the largest, "
-                    f"{tables[shard].ids[row].as_py()!r}, has {sizes.max():,} {unit}. Raise {name}, pass window=True to "
-                    "take a random window of each, or build with --overflow fit or split."
-                )
+        _refuse_excess(dataset, lengths, "positions", "context", recipe.context)
+        _refuse_excess(dataset, items, "items", "max_items", recipe.max_items)
     in_cache = dataset.shards_in_cache
     return Source(lengths, items, np.array(dataset.shard_starts), in_cache and max(1, in_cache // (2 * sharing_cache)))
+
+
+def _refuse_excess(dataset: Dataset, sizes: Integers, unit: str, setting: str, limit: int | None) -> None:
+    if limit and sizes.max() > limit:
+        shard, row = dataset.locate(int(sizes.argmax()))
+        raise UsageError(
+            f"{(sizes > limit).sum():,} sample(s) of {dataset.root} are past {setting}={limit}; the largest, "
+            f"{dataset.sample_table(shard).ids[row].as_py()!r}, has {sizes.max():,} {unit}. Raise {setting}, pass "
+            "window=True to take a random window of each, or build with --overflow fit or split."
+        )

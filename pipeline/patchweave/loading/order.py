@@ -81,7 +81,7 @@ def plan_epoch(sources: Sequence[Source], recipe: Recipe, epoch: int) -> EpochPl
 
 
 def _stream(sources: Sequence[Source], recipe: Recipe, epoch: int) -> tuple[Integers, Integers]:
-    """Each dataset is an endless run of shuffled passes. An epoch takes the next stretch of each, evenly interleaved."""
+    """Each dataset is an endless run of shuffled passes. An epoch interleaves the next stretch of each."""
     if len(sources) == 1:
         samples = _one_pass(sources[0], recipe, 0, epoch)
         return np.zeros_like(samples), samples

@@ -20,7 +20,7 @@ _BLOCKED = np.float32(-65_504)  # finite in every float type that a model may ca
 
 
 def causal_mask(segment_ids: NDArray[np.integer]) -> NDArray[np.float32]:
-    """(rows, 1, length, length), additive: the one form that keeps samples apart under both SDPA and eager attention."""
+    """(rows, 1, length, length), additive: the one form that keeps samples apart under SDPA and eager attention."""
     same = segment_ids[:, :, None] == segment_ids[:, None, :]
     return np.where(same & np.tri(segment_ids.shape[1], dtype=bool), np.float32(0), _BLOCKED)[:, None]
 

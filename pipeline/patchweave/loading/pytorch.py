@@ -11,8 +11,9 @@ from patchweave.loading.batches import Batch
 from patchweave.loading.loader import Loader
 
 
-def to_torch(batch: Batch) -> Batch:
-    return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
+def to_torch(batch: Batch, device: str = "cpu") -> Batch:
+    arrays = {name: value for name, value in batch.items() if isinstance(value, np.ndarray)}
+    return batch | {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
 class Steps(Dataset[Batch]):

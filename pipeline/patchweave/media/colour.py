@@ -37,7 +37,7 @@ def to_srgb(signal: NDArray[np.uint16], transfer: int, primaries: int) -> Pixels
         peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))[..., None]
         excess = (peak - _KNEE) / (1 - _KNEE)
         light *= (_KNEE + (1 - _KNEE) * excess / (1 + excess)) / peak
-    return _srgb_table()[(light.clip(0, 1) * (_LEVELS - 1) + 0.5).astype(np.uint16)]
+    return np.asarray(_srgb_table()[(light.clip(0, 1) * (_LEVELS - 1) + 0.5).astype(np.uint16)])
 
 
 @functools.cache

@@ -54,7 +54,7 @@ def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmen
         return None
     if len(runs) and (count != track.sample_count or runs.min() < 0 or runs.sum() != count):
         return None
-    table = np.fromiter(((e.timestamp, e.flags, e.size) for e in entries), np.dtype((np.int64, 3)), count)
+    table: Any = np.fromiter(((e.timestamp, e.flags, e.size) for e in entries), np.dtype((np.int64, 3)), count)
     pts = table[:, 0] + (np.repeat(offsets, runs) if len(runs) else 0)
     pts += first.pts - pts[0]
     hidden = (table[:, 1] & 2 != 0) | (table[:, 2] == 0)

@@ -93,7 +93,7 @@ def _by_time(
         next_unsent = len(queue) - 1
         for packet in itertools.chain([key_packet], packets, [None]):
             pts = None if packet is None else packet.pts
-            if pts is not None and packet.is_keyframe:
+            if packet is not None and pts is not None and packet.is_keyframe:
                 passed = max(passed, pts)
             is_wanted = unsent.pop(pts, None) is not None
             if skips:
@@ -139,7 +139,7 @@ def _from_key(
 def _by_count(
     container: Any, stream: Any, decoder: _Decoder, timeline: Timeline, indices: Sequence[int], extra_keys: int
 ) -> Iterator[Any]:
-    """The first frame to come from keyframe k's packet or a later one is frame k, if decoding began a keyframe earlier."""
+    """If decoding began a keyframe earlier, the first frame to come from keyframe packet k or later is frame k."""
     packets = enumerate(containers.from_first_key(container, stream))
     read = 0
 

@@ -77,7 +77,7 @@ def budget_row(
     outcome: Outcome,
     framing: Framing,
     *,
-    is_text: Sequence[bool],
+    is_text: Sequence[int],
     input_tokens: int,
     image_bytes: int,
     notes: Sequence[str],

@@ -29,7 +29,8 @@ def break_down(row: BudgetRow, profile: Profile, items: Sequence[ImageFacts | Vi
     if isinstance(facts, ImageFacts):
         return Breakdown(row, f"{size} image")
     seconds = float(facts.duration)
-    media = f"{size} video, {in_time(seconds)}, {counted(len(facts.ticks), 'frame')} at {len(facts.ticks) / seconds:.4g} fps"
+    rate = len(facts.ticks) / seconds
+    media = f"{size} video, {in_time(seconds)}, {counted(len(facts.ticks), 'frame')} at {rate:.4g} fps"
     steps = -(-row.frames // profile.temporal)
     described = counted(row.frames, "frame") + (f" in {counted(steps, 'step')}" if profile.temporal > 1 else "")
     room = row.context - (row.input_tokens - plan_video(profile, facts).sequence_tokens)

@@ -1,7 +1,6 @@
 """A few frames of a stored item, as the model gets them."""
 
 import base64
-import dataclasses
 import functools
 import io
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from patchweave.plan.facts import VideoFacts
 from patchweave.plan.geometry import Placement
 from patchweave.run.receipts import Receipt, read_receipt
 from patchweave.samples import Media
+from patchweave.shards.schema import Payload
 from patchweave.storage import files
 
 _FILMSTRIP_FRAMES = 6
@@ -54,11 +54,11 @@ def _stored_frame(item: StoredItem, index: int) -> Pixels:
     patching, payload = item.manifest.patching, item.payload
     if item.manifest.store == "encoded":
         start, stop = (0, *payload.file_ends)[index : index + 2]
-        return decode_stored(
-            item.record, dataclasses.replace(payload, data=payload.data[start:stop], file_ends=[stop - start]), patching
-        )[0]
-    step = payload.data.reshape(item.grid[0], -1)[index // patching.temporal]
-    return unpatchify(step, (1, *item.grid[1:]), patching)[index % patching.temporal]
+        frames, index = decode_stored(item.record, Payload(payload.data[start:stop], [stop - start]), patching), 0
+    else:
+        step, index = divmod(index, patching.temporal)
+        frames = unpatchify(payload.data.reshape(item.grid[0], -1)[step], (1, *item.grid[1:]), patching)
+    return np.asarray(frames[index])
 
 
 @functools.lru_cache(maxsize=2)

@@ -83,7 +83,7 @@ class Statistics:
         return edges, np.bincount(steps - steps.min())
 
     def padding(self) -> tuple[float, float]:
-        """The share of padding in rows of the window's length: one sample a row, and packed. From a seeded selection."""
+        """The share of padding in full-length rows: one sample a row, and packed. From a seeded selection."""
         lengths = np.random.default_rng(0).permutation(self.kept_lengths)[:_PACKED].clip(1, self.context)
         if not len(lengths):
             return 0, 0

@@ -73,23 +73,33 @@ def _other_files(others: dict[str, int]) -> list[tuple[str, str]]:
     return [("skipped", f"{counted(sum(others.values()), 'other file')} ({kinds})")] if others else []
 
 
+def vanished_notice(count: int) -> str:
+    return f"{counted(count, 'input')} no longer in the sources, but still in the dataset; build --prune removes them"
+
+
 def print_summary(summary: "BuildSummary", title: str) -> None:
     totals = summary.totals
-    relative = summary.output if "://" in summary.output else os.path.relpath(summary.output)
-    shown = summary.output if relative.startswith(("..", "-")) else relative
-    place = shlex.quote(shown)
-    advice = "; they are kept whole, and --overflow offers other ways" if totals.statuses.get("over") else ""
+    window = f"{totals.sums['past_window']:,} past the window of {summary.context:,}"
+    if totals.statuses.get("over"):
+        window += f"; {totals.statuses['over']:,} kept whole and flagged `over` (see --overflow)"
     rows = [
         ("inputs", _statuses(totals.statuses)),
         ("media", _media(totals.sums)),
         ("tokens", _tokens(totals.sums)),
-        (
-            "window",
-            f"{totals.sums['past_window']:,} past the window of {summary.context:,}{advice if totals.sums['past_window'] else ''}",
-        ),
+        ("window", window),
         ("disk", f"{in_bytes(summary.size_bytes)} in {counted(summary.shards, 'shard')}"),
         *_other_files(summary.other_files),
+        *_this_run(summary),
+        *([("vanished", vanished_notice(summary.vanished))] if summary.vanished else []),
     ]
+    for status, label in (("rejected", "rejected"), ("dropped", "dropped"), ("ok", "noted")):
+        examples = [why if name in why else f"{name}: {why}" for name, own, why in totals.examples if own == status]
+        more = (totals.sums["noted"] if status == "ok" else totals.statuses.get(status, 0)) - len(examples)
+        rows += _labelled(label, examples + [f"{more:,} more in the budget"] * (more > 0))
+    _print_rows(title, rows + _labelled("next", _next_steps(summary.output)))
+
+
+def _this_run(summary: "BuildSummary") -> list[tuple[str, str]]:
     changes = {
         "already built": summary.unchanged,
         "processed": summary.processed * bool(summary.unchanged or summary.changed),
@@ -98,27 +108,18 @@ def print_summary(summary: "BuildSummary", title: str) -> None:
         "damaged shard(s) rebuilt": summary.repaired_shards,
         "still being written": summary.unsettled,
     }
-    if any(changes.values()):
-        rows.append(("this run", ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)))
-    if summary.vanished:
-        rows.append(
-            (
-                "vanished",
-                f"{counted(summary.vanished, 'input')} no longer in the sources, still in the dataset; build --prune removes them",
-            )
-        )
-    for status, label in (("rejected", "rejected"), ("dropped", "dropped"), ("ok", "noted")):
-        examples = [
-            reason if name in reason else f"{name}: {reason}" for name, own, reason in totals.examples if own == status
-        ]
-        more = (totals.sums["noted"] if status == "ok" else totals.statuses.get(status, 0)) - len(examples)
-        rows += _labelled(label, examples + [f"{more:,} more in the budget"] * (more > 0))
-    steps = (
-        f"patchweave report {place} -o report.html",
-        f"patchweave show {place} ID",
-        f"patchweave.Loader({shown!r})  # in Python",
-    )
-    _print_rows(title, rows + _labelled("next", steps))
+    words = ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
+    return [("this run", words)] if words else []
+
+
+def _next_steps(output: str) -> list[str]:
+    relative = output if "://" in output else os.path.relpath(output)
+    place = output if relative.startswith(("..", "-")) else relative
+    return [
+        f"patchweave report {shlex.quote(place)} -o report.html",
+        f"patchweave show {shlex.quote(place)} ID",
+        f"patchweave.Loader({place!r})  # in Python",
+    ]
 
 
 def print_breakdowns(name: str, breakdowns: Sequence["Breakdown"]) -> None:
@@ -153,6 +154,7 @@ def print_statistics(models: Sequence["Statistics"], profiles: Sequence["Profile
     from patchweave.report.statistics import disk_bytes
 
     for model, profile in zip(models, profiles, strict=True):
+        share_past = percent(model.past_window / model.inputs)
         disk = ", ".join(f"{store} {in_bytes(size)}" for store, size in disk_bytes(model, profile).items())
         rows = [
             ("inputs", _statuses(model.ordered_statuses)),
@@ -160,10 +162,7 @@ def print_statistics(models: Sequence["Statistics"], profiles: Sequence["Profile
             ("tokens", _tokens(model.sums)),
             ("lengths", ", ".join(f"{name} {value:,}" for name, value in model.percentiles.items()) or "none"),
             *_labelled("histogram", _histogram(model)),
-            (
-                "window",
-                f"{model.past_window:,} past the window of {model.context:,} ({percent(model.past_window / model.inputs)})",
-            ),
+            ("window", f"{model.past_window:,} past the window of {model.context:,} ({share_past})"),
             *_labelled("largest", (f"{row['input_tokens']:>9,}  {row['id']}" for row in model.largest[:_SHOWN])),
             ("disk", disk or "this profile only counts"),
             *_labelled(
@@ -182,10 +181,11 @@ def _histogram(model: "Statistics") -> list[str]:
         return []
     edges, counts = model.histogram(1)
     block = "█" if _console().encoding.startswith("utf") else "#"
-    return [
-        f"{f'<= {int(edge):,}':>12}  {block * math.ceil(_BAR_CELLS * count / counts.max())} {count:,}{'  (over)' * int(edge > model.context)}"
-        for edge, count in zip(edges[1:], counts, strict=True)
-    ]
+    lines = []
+    for edge, count in zip(edges[1:].astype(int).tolist(), counts.tolist(), strict=True):
+        bar = block * math.ceil(_BAR_CELLS * count / counts.max())
+        lines.append(f"{f'<= {edge:,}':>12}  {bar} {count:,}{'  (over)' * (edge > model.context)}")
+    return lines
 
 
 def _print_comparison(models: Sequence["Statistics"]) -> None:

@@ -1,6 +1,7 @@
 """The driver's side of `build`: list the inputs, find what is left, run it, and record it."""
 
 import contextlib
+import dataclasses
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from patchweave.run.receipts import Built, Receipt, publish_shard, read_receipt,
 from patchweave.run.tasks import Task
 from patchweave.run.units import Unit, build_seconds, threads_for
 from patchweave.samples import Sample
+from patchweave.sequence.vocabulary import with_chat_template
 from patchweave.shards import manifest as layout
 from patchweave.shards.manifest import Manifest
 from patchweave.storage import files
@@ -74,6 +76,9 @@ def build_once(
         inventory.read(sources, pool, job.options.settle_seconds * watching, lambda count: on_progress(Progress(count)))
         if not watching and not files.stat(f"{root}/{layout.SETTINGS}"):
             inventory.refuse_empty()
+        if inventory.has_conversations:
+            job = dataclasses.replace(job, vocabulary=with_chat_template(job.vocabulary, job.profile.tokenizer))
+            output.refuse_other_template(job)
         backlog = find_backlog(root, inventory, job.options)
         has_work = bool(backlog.cuts or backlog.repairs or backlog.retirements)
         if has_work:

@@ -11,7 +11,7 @@ from patchweave.errors import UsageError
 from patchweave.media.items import Probe
 from patchweave.options import Options
 from patchweave.plan.facts import ImageFacts, VideoFacts
-from patchweave.plan.profile import Profile
+from patchweave.plan.profile import Markers, Profile
 from patchweave.run.count_unit import Counted, CountJob, count_unit
 from patchweave.run.inventory import Inventory
 from patchweave.run.pool import Pool
@@ -20,7 +20,7 @@ from patchweave.run.progress import OnProgress, Progress
 from patchweave.run.tasks import Task
 from patchweave.run.units import Unit, count_seconds
 from patchweave.samples import Blob, Media, Sample
-from patchweave.sequence.vocabulary import load_vocabulary
+from patchweave.sequence.vocabulary import Vocabulary, load_vocabulary, with_chat_template
 from patchweave.sources.discover import expand_sources
 
 
@@ -57,8 +57,7 @@ def counting(
         inventory.read(expanded, pool, 0, lambda count: on_progress(Progress(count)))
         inventory.refuse_empty()
         pool.expect(inventory.seconds)
-        load = functools.cache(load_vocabulary)
-        vocabularies = tuple(load(p.tokenizer, p.markers) if inventory.has_text else None for p in profiles)
+        vocabularies = _vocabularies(profiles, inventory)
         pool.share(CountJob(options, profiles, vocabularies, keep_facts=inventory.size == 1))
 
         def results() -> Iterator[Counted]:
@@ -72,3 +71,12 @@ def counting(
                 yield counted
 
         yield Count(profiles, inventory.size, inventory.other_files, results())
+
+
+def _vocabularies(profiles: Sequence[Profile], inventory: Inventory) -> tuple[Vocabulary | None, ...]:
+    @functools.cache
+    def load(reference: str, markers: Markers) -> Vocabulary:
+        vocabulary = load_vocabulary(reference, markers)
+        return with_chat_template(vocabulary, reference) if inventory.has_conversations else vocabulary
+
+    return tuple(load(profile.tokenizer, profile.markers) if inventory.has_text else None for profile in profiles)

@@ -24,6 +24,7 @@ _DEATHS_WITH_NO_SUSPECT = 8
 class Guard:
     def __init__(self, preload: tuple[str, ...]) -> None:
         self._preload = preload
+        self._token = ""  # of the job that the child holds
         self._trail = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock, self.is_open = threading.Lock(), True
         self._start()

@@ -39,7 +39,7 @@ class Inventory:
         self.homes: set[int] = set()
         self.size = self.unsettled = 0
         self.seconds = 0.0
-        self.has_text = False
+        self.has_text = self.has_conversations = False
         self._options, self._cost = options, cost
         self._last_media: object = None
         self._database = sqlite3.connect("")
@@ -92,6 +92,7 @@ class Inventory:
             1e-4 if media is not None and media == self._last_media and len(sample.parts) <= 2 else self._cost(sample)
         )
         self._last_media = media
+        self.has_conversations |= bool(sample.turns)
         self.has_text = self.has_text or bool(sample.turns) or any(isinstance(part, Text) for part in sample.parts)
         missing = sum(bool(blob.problem) for blob in blobs_of(sample))
         key, stored = sample.id, sample
@@ -165,13 +166,12 @@ def _listed(found: Iterable[tuple[int, Sample | Listing]], pool: Pool) -> Iterat
 
 def _fingerprint(sample: Sample) -> int:
     """Leaves out locations and line numbers, which change when a folder moves or a row is added above."""
-    parts = [
-        part.text
-        if isinstance(part, Text)
-        else (part.kind, part.frame_rate, part.start, part.end)
-        + tuple((b.name, b.size, b.modified_ns, b.offset, b.inner, b.data, b.problem) for b in part.blobs)
-        for part in sample.parts
-    ]
+
+    def content(media: Media) -> object:
+        blobs = [(b.name, b.size, b.modified_ns, b.offset, b.inner, b.data, b.problem) for b in media.blobs]
+        return media.kind, media.frame_rate, media.start, media.end, blobs
+
+    parts = [part.text if isinstance(part, Text) else content(part) for part in sample.parts]
     return _hash(msgspec.msgpack.encode((parts, sample.turns, sample.tools_json, sample.separator, sample.problem)))
 
 

@@ -62,11 +62,19 @@ def _refuse_foreign(job: BuildJob) -> None:
         raise UsageError(f"the output {root} holds {what}; give a new or empty folder")
 
 
+def refuse_other_template(job: BuildJob) -> None:
+    stored = f"{job.root}/{layout.CHAT_TEMPLATE}"
+    if files.stat(stored) and files.read_bytes(stored).decode() != job.vocabulary.chat_template:
+        raise UsageError(f"{job.root} was built with another chat template. Use the same tokenizer, or another output.")
+
+
 def begin(job: BuildJob, first_number: int) -> None:
     if not files.stat(f"{job.root}/{layout.SETTINGS}"):
         files.write_bytes(job.root, layout.SETTINGS, layout.to_json(job.description))
     if not files.stat(f"{job.root}/{layout.TOKENIZER}"):
         files.write_bytes(job.root, layout.TOKENIZER, job.vocabulary.tokenizer_json.encode())
+    if job.vocabulary.chat_template and not files.stat(f"{job.root}/{layout.CHAT_TEMPLATE}"):
+        files.write_bytes(job.root, layout.CHAT_TEMPLATE, job.vocabulary.chat_template.encode())
     files.write_bytes(job.root, layout.UNFINISHED, str(first_number).encode())
 
 

@@ -9,6 +9,7 @@ import logging
 import os
 import pickle
 import queue
+import re
 import shutil
 import threading
 from collections.abc import Callable
@@ -67,11 +68,28 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _start_embedded(ray: Any, settings: HostSettings) -> None:
-    from ray._private.node import Node
+    from ray import _raylet
+    from ray._private import node, services
 
-    # The API server asks cloud metadata addresses who the host is, even with usage statistics off. The autoscaler's
-    # monitor only costs start-up time.
-    Node.start_api_server = Node.start_monitor = lambda *_, **__: None
+    # The API server asks cloud metadata addresses who the host is, even with usage statistics off. The monitors and
+    # agents serve autoscaling, logs, metrics and runtime environments, and would double the cost of starting.
+    node.Node.start_api_server = node.Node.start_monitor = node.Node.start_log_monitor = lambda *_, **__: None
+    start_process = services.start_ray_process
+
+    def start_without_agents(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        flags = dict(flag.partition("=")[::2] for flag in command)
+        if "--dashboard_agent_command" in flags:
+            # The raylet insists on a process and a port for each. This process just ends when the raylet does, and -1
+            # means none. The one port that must be a number is never called without a runtime environment.
+            command = [re.sub(r"^(--\w+_agent_command)=.*", r"\1=sh -c cat agent", flag) for flag in command]
+            ports = {"METRICS_AGENT": -1, "METRICS_EXPORT": -1, "DASHBOARD_AGENT_LISTEN": -1, "RUNTIME_ENV_AGENT": 9}
+            for name, port in ports.items():
+                _raylet.persist_port(
+                    flags["--session_dir"], flags["--node_id"], getattr(_raylet, f"{name}_PORT_NAME"), port
+                )
+        return start_process(command, *arguments, **keywords)
+
+    services.start_ray_process = start_without_agents
     ray.init(
         "local",
         num_cpus=settings.workers,
@@ -121,11 +139,11 @@ def _serve(settings: HostSettings, events: "queue.Queue[tuple[Any, ...]]", send:
             _check_nodes(ray, event[0])
         elif kind == "ended":
             future, number, task, wants_gpu, own_shared, attempt = event
-            error = future.exception()
-            if error is None:
+            failure = future.exception()
+            if failure is None:
                 send(("result", number, future.result()))
-            elif isinstance(error, ray.exceptions.RayTaskError) or attempt == _MAX_ATTEMPTS:
-                raise PatchweaveError(f"a Ray task failed on attempt {attempt}: {error}")
+            elif isinstance(failure, ray.exceptions.RayTaskError) or attempt == _MAX_ATTEMPTS:
+                raise PatchweaveError(f"a Ray task failed on attempt {attempt}: {failure}")
             else:  # a lost worker or node, which names no sample; the next attempt runs under a guard that does
                 submit(number, task, wants_gpu, own_shared, attempt + 1)
         if settings.address and (kind == "idle" or (kind == "ended" and event[1] % 64 == 0)):
@@ -162,7 +180,7 @@ def _check_nodes(ray: Any, paths: tuple[str, ...]) -> None:
         except ImportError as error:
             return f"cannot import patchweave ({error}); install it on every node"
         if ray_link.code_version() != version:
-            return f"has patchweave {ray_link.code_version()}, and the driver has {version}; install the same on every node"
+            return f"has patchweave {ray_link.code_version()}, and the driver has {version}; they must match"
         return ray_host.unseen(paths)
 
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]

@@ -30,6 +30,9 @@ _EMBEDDED = {
     "RAY_AUTH_MODE": "token",
     "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",
     "RAY_enable_metrics_collection": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+    "RAY_enable_ray_event": "0",
+    "RAY_enable_core_worker_ray_event_to_aggregator": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
 

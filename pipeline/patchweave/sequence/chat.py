@@ -18,13 +18,8 @@ from patchweave.errors import SampleError, UsageError
 from patchweave.plan.overflow import TextPiece
 from patchweave.samples import Sample, Text, Turn
 from patchweave.sequence.text import Speaker, TextEncoder, Tokenised
-from patchweave.sequence.vocabulary import Vocabulary
+from patchweave.sequence.vocabulary import PLAIN_TEMPLATE, Vocabulary
 
-_PLAIN_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
-    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}"
-    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
-)
 _PLAIN_NOTE = "the tokenizer has no chat template, so turns are written as `User: ...`; --tokenizer chooses another"
 
 Segment = tuple[str, Turn | None]  # a turn's content, or the template's own text
@@ -39,8 +34,9 @@ class ChatEncoder:
         self._variables = {
             "eos_token": tokenizer.id_to_token(vocabulary.control_ids["eos"])
         } | vocabulary.special_tokens
-        self._note = "" if vocabulary.chat_template else _PLAIN_NOTE
-        self._template = _compile(vocabulary.chat_template or _PLAIN_TEMPLATE)
+        self._note = _PLAIN_NOTE if vocabulary.chat_template == PLAIN_TEMPLATE else ""
+        assert vocabulary.chat_template
+        self._template = _compile(vocabulary.chat_template)
 
         # Digits pass through every filter unchanged. No result depends on which they are.
         nonce = str(10**30 + secrets.randbelow(10**30))
@@ -93,7 +89,7 @@ class ChatEncoder:
         if self._typed_content:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
-            return self._template.render(messages=turns, tools=tools, add_generation_prompt=False, **self._variables)
+            return str(self._template.render(self._variables, messages=turns, tools=tools, add_generation_prompt=False))
         except Exception as error:  # a template is a program, and can raise anything
             raise SampleError(f"the chat template refused it: {error}") from None
 

@@ -1,7 +1,7 @@
 """A tokenizer's files, with an id for each control token that a profile needs."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from patchweave import hub
@@ -9,6 +9,11 @@ from patchweave.errors import UsageError
 from patchweave.plan.profile import Markers
 
 TIME_PIECES = ("<", " seconds", ">", ".", *"0123456789")
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,11 +24,11 @@ class Vocabulary:
     ]  # by token, and by use: `bos`, `eos`, `pad`, `tag`, and `image` and `video` placeholders
     size: int
     special_tokens: dict[str, str]  # `bos_token` and the like, for the chat template
-    chat_template: str | None
+    chat_template: str | None = None  # loaded only for conversations
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(f"{self.tokenizer_json}{self.chat_template or ''}".encode()).hexdigest()
+        return hashlib.sha256(self.tokenizer_json.encode()).hexdigest()
 
 
 def load_vocabulary(reference: str, markers: Markers) -> Vocabulary:
@@ -59,7 +64,7 @@ def load_vocabulary(reference: str, markers: Markers) -> Vocabulary:
     if markers.bos:
         ids["bos"] = id_of(special.get("bos_token", "<BOS>"))
     ids["pad"] = id_of(special["pad_token"]) if "pad_token" in special else ids["eos"]
-    return Vocabulary(tokenizer.to_str(), ids, tokenizer.get_vocab_size(), special, _chat_template(reference, config))
+    return Vocabulary(tokenizer.to_str(), ids, tokenizer.get_vocab_size(), special)
 
 
 def _special_tokens(config: dict[str, Any], tokenizer: Any) -> dict[str, str]:
@@ -76,10 +81,11 @@ def _special_tokens(config: dict[str, Any], tokenizer: Any) -> dict[str, str]:
     return special
 
 
-def _chat_template(reference: str, config: dict[str, Any]) -> str | None:
-    template = config.get("chat_template")
+def with_chat_template(vocabulary: Vocabulary, reference: str) -> Vocabulary:
+    """Apart from `load_vocabulary`, because it may have to ask the hub about files that most tokenizers lack."""
+    template = hub.read_config(reference, "tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry.get("name") == "default"), None)
     if template is None and (path := hub.find_optional(reference, "chat_template.jinja")):
         template = path.read_text("utf-8")
-    return template
+    return replace(vocabulary, chat_template=template or PLAIN_TEMPLATE)

@@ -17,6 +17,7 @@ from patchweave.storage.lock import LOCK
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 TABLES = ("samples", "media", "budget")
 RETIRED = "state/retired"
 SETTINGS = "state/settings.json"

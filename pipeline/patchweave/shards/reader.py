@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -84,8 +85,8 @@ class MediaTable:
         return len(self.grids)
 
     def record(self, row: int) -> schema.ItemRecord:
-        values = (column[row].as_py() for column in self._facts.columns)
-        return schema.ItemRecord(*(tuple(value) if isinstance(value, list) else value for value in values))
+        values = {name: self._facts[name][row].as_py() for name in schema.ITEM_FIELDS}
+        return msgspec.convert(values, schema.ItemRecord)
 
     def payload(self, row: int) -> Payload:
         start, *ends = self._edges[self._firsts[row] : self._lasts[row] + 1].tolist()

@@ -4,7 +4,7 @@ from patchweave.samples import Kind
 
 _IMAGES = "jpg jpeg jpe jfif mpo png apng webp gif tif tiff bmp avif heic heif hif"
 _VIDEOS = "mp4 m4v mov qt 3gp 3g2 mkv webm avi ts mts m2ts m2t mpg mpeg vob flv wmv asf ogv"
-_KINDS: dict[str, Kind] = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_VIDEOS.split(), "video")
+_KINDS: dict[str, Kind] = {**dict.fromkeys(_IMAGES.split(), "image"), **dict.fromkeys(_VIDEOS.split(), "video")}
 _JUNK = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"})
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
