@@ -174,7 +174,7 @@ def train(settings: argparse.Namespace) -> Flamingo:
         loss = torch.zeros((), device=device)
         for weight, batch in batches:
             part = weight * share_of_loss(model, to_torch(batch, device))
-            part.backward()
+            torch.autograd.backward(part)
             loss += part.detach()
         for value in learnt.values():
             value.grad = summed_over_ranks(torch.zeros_like(value) if value.grad is None else value.grad)

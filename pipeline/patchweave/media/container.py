@@ -61,8 +61,7 @@ def main_stream(container: Any) -> Any:
     return max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & Disposition.default)))
 
 
-def decoder_of(stream: Any, max_pixels: int) -> Any:
-    decoder = stream.codec_context
+def limited(decoder: Any, max_pixels: int) -> Any:
     decoder.thread_count = 1  # the job is already spread over every core
     decoder.options = {"max_pixels": str(min(max_pixels, 2**31 - 1))}
     return decoder

@@ -34,7 +34,7 @@ def decode_video(
     for extra_keys in (0, 1, _FROM_THE_START):
         with containers.open_container(file, max_pixels) as container, contextlib.suppress(_Missed):
             stream = container.streams[video.stream_index]
-            decoder = _Decoder(containers.decoder_of(stream, max_pixels))
+            decoder = _Decoder(containers.limited(stream.codec_context, max_pixels))
             find = _by_count if video.timeline.counted else _by_time
             for frame in find(container, stream, decoder, video.timeline, indices[done:], extra_keys):
                 yield _pixels(frame, scaler, video.orientation, canvas)

@@ -26,7 +26,7 @@ from patchweave.samples import Media
 
 _TRIAL_PACKETS = 8
 _SECONDS_WORTH_A_SEEK = 15
-_coded_pictures: dict[tuple[str, bytes], "_Picture"] = {}
+_coded_pictures: dict[bytes, "_Picture"] = {}  # by parameter sets, of which a dataset has few
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,28 +98,33 @@ def _read_mp4(
     if timeline is None:
         scanned = timelines.read_packets(itertools.chain([first] if first else [], packets), stream, limits)
         timeline = timelines.from_packets(scanned, stream, times_are_true=True)
-    return _coded_picture(stream, first), track.matrix, timeline
+    return _coded_picture(stream, first, limits), track.matrix, timeline
 
 
-def _coded_picture(stream: Any, packet: Any) -> _Picture:
+def _coded_picture(stream: Any, packet: Any, limits: Options) -> _Picture:
     """The codec's own size and pixel shape, which the container need not repeat."""
     header = stream.codec_context
     stated = _Picture(stream.width, stream.height, None)
-    if header.name not in ("h264", "hevc", "mpeg4") or not header.extradata:
+    if not stream.width:  # FFmpeg does not trust the container about MPEG-2 and MPEG-4
+        return _decoded_picture(header, packet, limits.max_video_pixels) or stated
+    if header.name not in ("h264", "hevc") or not header.extradata:
         return stated
-    key = (header.name, header.extradata)
-    if key not in _coded_pictures:
-        decoder: Any = av.CodecContext.create(header.name, "r")
-        # The decoder reads the parameter sets, and then gives up for want of room for a frame.
-        decoder.extradata, decoder.thread_count, decoder.options = header.extradata, 1, {"max_pixels": "1"}
-        with contextlib.suppress(av.FFmpegError):
-            decoder.decode(packet)
-        if not (decoder.width and decoder.height):
-            return stated
+    if header.extradata not in _coded_pictures:
         if len(_coded_pictures) > 1000:
             _coded_pictures.clear()
-        _coded_pictures[key] = _Picture(decoder.width, decoder.height, decoder.sample_aspect_ratio)
-    return _coded_pictures[key]
+        # The decoder reads the parameter sets, and then gives up for want of room for a frame.
+        if (picture := _decoded_picture(header, packet, max_pixels=1)) is None:
+            return stated
+        _coded_pictures[header.extradata] = picture
+    return _coded_pictures[header.extradata]
+
+
+def _decoded_picture(header: Any, packet: Any, max_pixels: int) -> _Picture | None:
+    decoder: Any = containers.limited(av.CodecContext.create(header.name, "r"), max_pixels)
+    decoder.extradata = header.extradata
+    with contextlib.suppress(av.FFmpegError):
+        decoder.decode(packet)
+    return _Picture(decoder.width, decoder.height, decoder.sample_aspect_ratio) if decoder.width else None
 
 
 def _read_stream(
@@ -128,7 +133,7 @@ def _read_stream(
     """No timeline where packets turn out not to be one to a frame."""
     name = container.format.name
     is_matroska = name.startswith("matroska")
-    decoder = containers.decoder_of(stream, limits.max_video_pixels)
+    decoder = containers.limited(stream.codec_context, limits.max_video_pixels)
     packets = containers.from_first_key(container, stream)
     trial = list(itertools.islice(packets, 1 if is_matroska else _TRIAL_PACKETS))
     frames = list(_decode_all(decoder, trial))
@@ -159,7 +164,7 @@ def _read_stream(
 def _decoded_timeline(file: IO[bytes], stream_index: int, limits: Options) -> Timeline:
     with containers.open_container(file, limits.max_video_pixels) as container:
         stream = container.streams[stream_index]
-        decoder = containers.decoder_of(stream, limits.max_video_pixels)
+        decoder = containers.limited(stream.codec_context, limits.max_video_pixels)
         return timelines.from_frames(_decode_all(decoder, containers.from_first_key(container, stream)), stream)
 
 

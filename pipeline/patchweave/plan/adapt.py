@@ -118,10 +118,10 @@ def _geometry_changes(rule: rules.Rule, vision: Config, processor: Config) -> Co
         case rules.Fixed() if processor.get("do_center_crop") and (crop := processor.get("crop_size")):
             crop = crop if isinstance(crop, dict) else {"height": crop, "width": crop}
             scaled = size if isinstance(size, int) else sizes.get("shortest_edge")
-            changes = {"fit": "crop", "scaled": scaled or (sizes.get("width"), sizes.get("height"))}
+            changes = {"fit": "crop", "scaled": [scaled] if scaled else [sizes.get("width"), sizes.get("height")]}
             changes |= {"width": crop.get("width"), "height": crop.get("height")}
         case rules.Fixed() if "shortest_edge" in sizes:
-            changes = {"fit": "crop"} | dict.fromkeys(("width", "height", "scaled"), sizes["shortest_edge"])
+            changes = {"fit": "crop", "scaled": []} | dict.fromkeys(("width", "height"), sizes["shortest_edge"])
         case rules.Fixed():
             changes = {"width": sizes.get("width"), "height": sizes.get("height")}
             changes["fit"] = "stretch" if "size" in processor else None

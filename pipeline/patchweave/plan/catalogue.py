@@ -79,7 +79,7 @@ _OPEN = (
     ),
     Profile(
         name="llava-1.5",
-        geometry=rules.Fixed(width=336, height=336, fit="crop", scaled=336, resizable=False),
+        geometry=rules.Fixed(width=336, height=336, fit="crop", scaled=(336,), resizable=False),
         patch=14,
         markers=Markers(bos=True),
         context=4096,

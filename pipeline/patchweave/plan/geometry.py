@@ -25,8 +25,9 @@ class Fixed(_Rule, frozen=True, tag="fixed"):
     width: Whole
     height: Whole
     fit: Literal["stretch", "crop", "pad"] = "stretch"
-    # For `crop`: the short side, or both sides, before cropping.
-    scaled: Whole | tuple[Whole, Whole] | None = None
+    # For `crop`: the short side, or the width and height, before cropping. Not a union of a number and a pair, on
+    # which msgspec 0.23 crashes the interpreter.
+    scaled: Annotated[tuple[Whole, ...], Meta(max_length=2)] = ()
     resizable: bool = True  # whether the model can take another size
 
 
@@ -198,11 +199,8 @@ def fewest_native_tokens(rule: Rule, cell: int, steps: int) -> int | None:
 
 def resized(rule: Fixed, width: int, height: int) -> Fixed:
     """The same view of the picture at another size."""
-    scaled = rule.scaled
-    if isinstance(scaled, int):
-        scaled = round(scaled * min(width, height) / min(rule.width, rule.height))
-    elif scaled:
-        scaled = (round(scaled[0] * width / rule.width), round(scaled[1] * height / rule.height))
+    growth = (width / rule.width, height / rule.height)
+    scaled = tuple(round(side * factor) for side, factor in zip(rule.scaled, growth, strict=False))
     return Fixed(width=width, height=height, fit=rule.fit, scaled=scaled, resizable=rule.resizable)
 
 
@@ -217,10 +215,10 @@ def _place(rule: Fixed, width: int, height: int) -> Placement:
     if rule.fit == "pad":
         scale = min(rule.width / width, rule.height / height)
         width, height = max(1, round(width * scale)), max(1, round(height * scale))
-    elif isinstance(rule.scaled, tuple):
+    elif len(rule.scaled) == 2:
         width, height = rule.scaled
     else:
-        short = rule.scaled or max(rule.width, rule.height)
+        short = rule.scaled[0] if rule.scaled else max(rule.width, rule.height)
         long = int(short * max(width, height) / min(width, height))
         width, height = (short, long) if width <= height else (long, short)
     return Placement(width, height, int((width - rule.width) / 2), int((height - rule.height) / 2))

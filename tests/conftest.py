@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# For the Ray clusters, peers and S3 clients that tests start themselves. The product sets its own.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    ORT_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_models():
+    """Downloaded first, so that no test depends on which ran before it."""
+    from huggingface_hub import snapshot_download
+    from support import GPT2, VIT
+
+    snapshot_download(VIT, allow_patterns=["*.json", "model.safetensors"])
+    snapshot_download(GPT2, allow_patterns=["tokenizer.json", "tokenizer_config.json"])
+
+
+@pytest.fixture(scope="session")
+def ray_sized_photos(tmp_path_factory):
+    """Enough work that a build with two workers starts Ray and lasts until it is up."""
+    from support import noise
+
+    folder = tmp_path_factory.mktemp("many")
+    originals = [noise(folder / f"{index:04}.jpg", (900, 700), index) for index in range(8)]
+    for index in range(8, 2200):
+        os.link(originals[index % 8], folder / f"{index:04}.jpg")
+    return folder

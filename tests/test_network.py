@@ -1,0 +1,55 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from support import COMMAND, need
+
+# Our own switches must be enough, so the ones that the test suite sets are left out.
+BARE = {
+    name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "ORT_", "DO_NOT", "HF_HUB_OFF"))
+}
+
+
+def test_a_default_build_binds_and_connects_to_loopback_only(ray_sized_photos, tmp_path):
+    # In a network of its own where that can be had, so that a regression could reach nothing.
+    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        isolated = need(None, "a network namespace (unshare, ip)")
+    trace = [
+        need(shutil.which("strace"), "strace"),
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "bind,connect,sendto",
+        "-o",
+        tmp_path / "trace",
+    ]
+    build = [*COMMAND, "build", ray_sized_photos, "-o", tmp_path / "out", "--size", "32", "--workers", "2", "--json"]
+    assert '"used_ray": true' in subprocess.check_output([*isolated, *trace, *build], env=BARE, text=True, timeout=300)
+    calls = re.findall(
+        r'(bind|connect|sendto)\(.*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"',
+        (tmp_path / "trace").read_text(),
+    )
+    assert {"bind", "connect"} <= {call for call, _, _ in calls}
+    assert {
+        entry for entry in calls if entry[2] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1") or entry[1] == "53"
+    } == set()
+
+
+def test_the_callers_own_ray_is_left_alone(ray_sized_photos, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # stops the caller's Ray from asking who the host is
+    program = f"""
+import os, ray, patchweave
+ray.init("local", num_cpus=1, include_dashboard=False)
+held, before = ray.put("still here"), dict(os.environ)
+assert patchweave.build({str(ray_sized_photos)!r}, {str(tmp_path / "out")!r}, store="patches", size=32, workers=2).used_ray
+assert dict(os.environ) == before
+print(ray.get(ray.remote(lambda value: value).remote(held)))
+"""
+    cache = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    environment = os.environ | {"HOME": str(tmp_path), "HF_HOME": cache}
+    assert "still here" in subprocess.check_output(
+        [sys.executable, "-c", program], env=environment, text=True, timeout=300
+    )
