@@ -99,7 +99,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
         given["fps"] = parse_rate(given["fps"])
     try:
         return msgspec.convert(given, Options, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         problem, _, place = str(error).partition(" - at `$.")
         name = re.split(r"\W", place)[0]
         raise UsageError(f"{name} cannot be {given[name]!r}: {problem}" if name else problem) from None

@@ -158,5 +158,5 @@ def _changed(base: Profile | None, changes: Config) -> Profile:
         fields[name] = old | value if merges else value
     try:
         return msgspec.convert(fields, Profile)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"profile {fields['name']} is not valid: {error}") from None

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmark cluster
+
+demo: .venv/.installed
+	$(BIN)/patchweave demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# MEDIA=folder takes real photos and videos in place of drawn ones; ONLY="photos clips" runs some cases.
+benchmark: .venv/.installed .venv-peers/.installed
+	$(BIN)/python benchmarks/run.py --peers-python .venv-peers/bin/python $(if $(MEDIA),--media $(MEDIA)) $(ONLY)
+
+cluster: .env
+	docker compose up --build
+
+.env:
+	umask 077; $(PYTHON) -c "import secrets; [print(f'{name}={secrets.token_hex(20)}') for name in ('RAY_AUTH_TOKEN', 'PATCHWEAVE_S3_KEY', 'PATCHWEAVE_S3_SECRET')]" > $@
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-peers/.installed: benchmarks/requirements-peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,51 @@
+"""The services of docker-compose.yml, as local processes on loopback."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import yaml
+from support import ROOT, descendants, need
+
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+
+
+def tool(name):
+    folders = [str(Path(sys.executable).parent), str(ROOT / ".tools/bin"), os.environ["PATH"]]
+    return need(shutil.which(name, path=os.pathsep.join(folders)), name)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def command_of(service, replacements=()):
+    command = SERVICES[service]["command"].replace("0.0.0.0", "127.0.0.1")
+    for old, new in dict(replacements).items():
+        command = command.replace(old, str(new))
+    words = shlex.split(command)
+    return [tool("weed"), *words] if service == "store" else [tool(words[0]), *words[1:]]
+
+
+class Service:
+    def __init__(self, command, environment, log):
+        self._arguments = (command, environment, log)
+        self.start()
+
+    def start(self):
+        command, environment, log = self._arguments
+        with open(log, "a") as file:
+            self.process = psutil.Popen(command, env=environment, cwd=log.parent, stdout=file, stderr=subprocess.STDOUT)
+
+    def kill(self):
+        for process in [self.process, *descendants(self.process)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()

@@ -1,0 +1,157 @@
+"""2,000 seeded mutations of our own fixtures. Each must end as a kept sample, a rejection or a clear error."""
+
+import copy
+import json
+import random
+import re
+from collections import Counter
+
+import pytest
+import yaml
+from support import CASES, ROOT, SMALL, built, flat, video
+from test_conversations import MESSAGES, SHAREGPT, typed
+from test_sources import FORMATS, mmc4
+
+import patchweave
+from patchweave.api import gather_options
+from patchweave.run.profiles import resolve_profile
+from patchweave.sources.discover import expand_sources, read_sources
+from patchweave.sources.listing import Listing
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1.5,
+    1e400,
+    10**30,
+    "",
+    " ",
+    "\0",
+    "\ud800",
+    "../x",
+    "data:,",
+    "[",
+    "<video>",
+    [],
+    [[]],
+    [None],
+    {},
+    {"type": 1},
+]
+
+
+def mutated_bytes(data, draws):
+    data = bytearray(data or b"\0")
+    for _ in range(draws.choice((1, 1, 3, 12))):
+        start = draws.randrange(len(data)) if draws.random() < 0.6 else draws.randrange(min(len(data), 200))
+        span = slice(start, start + draws.choice((1, 1, 4, 40)))
+        choices = (
+            draws.randbytes(len(data[span])),
+            b"\xff" * len(data[span]),
+            bytes(len(data[span])),
+            data[span] * 2,
+            data[:1],
+        )
+        data[span] = draws.choice(choices)
+    return data[: draws.randrange(len(data))] if draws.random() < 0.1 else data
+
+
+def mutated_value(value, draws):
+    if not (isinstance(value, dict | list) and value) or draws.random() < 0.15:
+        return copy.deepcopy(draws.choice(ODD_VALUES))
+    value, key = copy.copy(value), draws.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = mutated_value(value[key], draws)
+    return value
+
+
+def test_mutated_media(tmp_path):
+    draws, originals = random.Random(0), sorted((CASES / "awkward").iterdir())
+    (tmp_path / "in").mkdir()
+    for number in range(1000):
+        original = originals[number % len(originals)]
+        (tmp_path / f"in/{number}-{original.name}").write_bytes(mutated_bytes(original.read_bytes(), draws))
+    budget = built(tmp_path / "in", tmp_path / "out", **SMALL, fps=3).budget().to_pylist()
+    assert len(budget) == 1000 and all(row["parts"] or row["reason"] for row in budget)
+    assert [row["reason"] for row in budget if re.search("crashed|hung", row["reason"])] == []
+
+
+def test_mutated_records(tmp_path):
+    flat(tmp_path / "red.png", "red"), video(tmp_path / "a.mp4", 20)
+    originals = [
+        {
+            "parts": [
+                {"text": "a"},
+                {"image": "red.png"},
+                {"video": "a.mp4", "start": 0.5, "end": 1},
+                {"video": ["red.png"], "frame_rate": 2},
+            ],
+            "id": None,
+        },
+        {"image": "red.png", "caption": "a", "url": "https://example.org/a", "status": "success"},
+        {"video": "a.mp4", "text": ["a", "b"], "start": "0.5"},
+        {"videoid": "a", "page_dir": "", "name": "a"},
+        {"image": "red.png", "conversations": SHAREGPT, "system": "a", "tools": [{"name": "a"}]},
+        {"messages": typed({"type": "image_url", "image_url": {"url": "red.png"}})},
+        {"messages": MESSAGES, "images": [{"path": "red.png"}]},
+        {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]]},
+        {"images": [None, "red.png"], "texts": ["a", None], "general_metadata": '{"url": "u"}'},
+        mmc4(red={"image_base64": "AAAA"}),
+    ]
+    draws = random.Random(0)
+    lines = [json.dumps(mutated_value(originals[number % len(originals)], draws)) for number in range(600)]
+    (tmp_path / "a.jsonl").write_text("\n".join([json.dumps(originals[0]), *lines]))
+    budget = built(tmp_path / "a.jsonl", tmp_path / "out", **SMALL, media=tmp_path).budget().to_pylist()
+    assert len(budget) > 600 and all(row["parts"] or row["reason"] for row in budget)
+
+
+@pytest.mark.parametrize(
+    "name", ["spreadsheet", "tsv", "json array", "jsonl.gz", "coco", "datasets", "tar.gz", "webdataset"]
+)
+def test_mutated_manifest_files(name, tmp_path):
+    flat(tmp_path / "pictures/red.png", "red"), flat(tmp_path / "pictures/blue.png", "blue")
+    path = FORMATS[name](tmp_path)
+    path = path if path.exists() else tmp_path / "t/00.tar"
+    draws, original, outcomes = random.Random(0), path.read_bytes(), Counter()
+    for _ in range(25):
+        path.write_bytes(mutated_bytes(original, draws))
+        try:
+            ((_, found),) = read_sources(expand_sources([str(path)]), gather_options(None, {})[0], Counter())
+            samples = [
+                sample for entry in found for sample in (entry.read() if isinstance(entry, Listing) else [entry])
+            ]
+            outcomes["rejection" if any(sample.problem for sample in samples) else "read"] += 1
+        except patchweave.UsageError as error:
+            outcomes["error"] += path.name in str(error)
+    assert outcomes.total() == 25 > outcomes["read"]
+
+
+def test_mutated_configs(tmp_path):
+    draws, recipes, outcomes = random.Random(0), sorted((ROOT / "configs").iterdir()), Counter()
+    profile = {
+        "base": "qwen2-vl",
+        "geometry": {"max_pixels": 9999},
+        "sampling": {"fps": 1},
+        "mean": [0, 0, 0],
+        "markers": {"before": ["a"]},
+    }
+    for number in range(200):
+        original = recipes[number % len(recipes)].read_bytes()
+        value = mutated_value(profile if number % 3 else yaml.safe_load(original), draws)
+        (tmp_path / "a.yaml").write_bytes(
+            mutated_bytes(original, draws) if number % 2 else yaml.safe_dump(value).encode()
+        )
+        try:
+            is_profile = number % 3 and not number % 2
+            options = (
+                gather_options(None, {"model": tmp_path / "a.yaml"})
+                if is_profile
+                else gather_options(tmp_path / "a.yaml", {})
+            )
+            outcomes["tokens"] += (
+                resolve_profile(options[0]).video(width=64, height=64, frame_count=9, frame_rate=3).visual_tokens > 0
+            )
+        except patchweave.UsageError:
+            outcomes["error"] += 1
+    assert outcomes.total() == 200 and len(outcomes) == 2
