@@ -128,21 +128,26 @@ class Inputs:
         self._repeat(self._minutes, 300, folder)
 
     def _make_long(self, folder):
-        """The same footage as `minutes`, joined without encoding it again."""
-        with av.open(folder / "long.mp4", "w") as target:
-            stream = None
-            for minute, path in enumerate(sorted(self.folder("minutes").iterdir())):
-                with av.open(path) as source:
-                    stream = stream or target.add_stream_from_template(source.streams.video[0])
-                    for packet in (packet for packet in source.demux(video=0) if packet.size):
-                        shift = int(60 * minute / packet.time_base)
-                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                        target.mux(packet)
+        joined(sorted(self.folder("minutes").iterdir()), folder / "long.mp4")
 
     def _make_mix(self, folder):
         self._repeat(self._photos, 3000, folder)
         for number in range(3):
             os.link(self.folder("long") / "long.mp4", folder / f"video{number}.mp4")
+
+
+def joined(minutes, path):
+    """One-minute clips end to end, without encoding them again."""
+    with av.open(path, "w") as target:
+        stream = None
+        for minute, clip in enumerate(minutes):
+            with av.open(clip) as source:
+                stream = stream or target.add_stream_from_template(source.streams.video[0])
+                for packet in (packet for packet in source.demux(video=0) if packet.size):
+                    shift = int(60 * minute / packet.time_base)
+                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    target.mux(packet)
+    return path
 
 
 def _codec(path):

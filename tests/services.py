@@ -14,6 +14,14 @@ import yaml
 from support import ROOT, descendants, need
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+# The switch that keeps Ray on loopback also makes `ray start` take the machine for a Mac, where it declines to add a
+# node. Only the command's own view of that changes here: the node and everything it starts stay on loopback.
+_LOOPBACK_WORKER = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
 
 
 def tool(name):
@@ -31,6 +39,8 @@ def command_of(service, replacements=()):
     for old, new in dict(replacements).items():
         command = command.replace(old, str(new))
     words = shlex.split(command)
+    if service == "worker":
+        return [sys.executable, "-c", _LOOPBACK_WORKER, *words[1:]]
     return [tool("weed"), *words] if service == "store" else [tool(words[0]), *words[1:]]
 
 
@@ -44,8 +54,18 @@ class Service:
         with open(log, "a") as file:
             self.process = psutil.Popen(command, env=environment, cwd=log.parent, stdout=file, stderr=subprocess.STDOUT)
 
+    def listening_on(self):
+        sockets = (entry for process in [self.process, *descendants(self.process)] for entry in _sockets(process))
+        return {entry.laddr.ip.removeprefix("::ffff:") for entry in sockets if entry.status == psutil.CONN_LISTEN}
+
     def kill(self):
         for process in [self.process, *descendants(self.process)]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.process.wait()
+
+
+def _sockets(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.net_connections()
+    return []

@@ -93,6 +93,7 @@ def cluster(store):
                 "address": f"127.0.0.1:{port}",
                 "names": names,
                 "add": add,
+                "services": services,
                 "workers": [add("worker", "--num-cpus=1") for _ in range(2)],
             }
         finally:
@@ -135,6 +136,10 @@ def test_storage_errors_fail_the_run_and_show_no_secret(store, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_test_services_stay_on_loopback(cluster, store):
+    assert set.union(*(service.listening_on() for service in (store, *cluster["services"]))) <= {"127.0.0.1", "::1"}
+
+
 def test_the_compose_demo_job(cluster):
     result = subprocess.run(command_of("demo", cluster["names"]), cwd=ROOT, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -172,18 +177,11 @@ def test_s3_to_s3_while_a_node_dies_and_the_store_restarts(cluster, store, tmp_p
 
     local, seen, limit = patchweave.open(tmp_path / "local"), [], 4_000_000
     for batch in patchweave.Loader(
-        "s3://bucket/many-out", 4, context=64, pack=True, cache_dir=tmp_path / "cache", cache_bytes=limit
+        "s3://bucket/many-out", 4, context=64, pack=True, cache_dir=tmp_path / "cache", cache_bytes=limit, prefetch=0
     ):
         seen += (ids := [name for row in batch["sample_ids"] for name in row])
         assert np.array_equal(batch["tokens"], np.concatenate([local[int(name[:4])].media[0].tokens for name in ids]))
-        assert (
-            sum(
-                entry.stat().st_size
-                for entry in os.scandir(tmp_path / "cache")
-                if entry.name.endswith(".shard") and os.path.exists(entry)
-            )
-            <= limit
-        )
+        assert sum(path.stat().st_size for path in tmp_path.glob("cache/*.shard")) <= limit
     assert sorted(seen) == sorted(os.listdir(tmp_path / "in"))
 
 

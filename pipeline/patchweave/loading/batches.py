@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from patchweave.loading.dataset import Dataset
 from patchweave.loading.mrope import mrope_positions
@@ -16,6 +17,7 @@ from patchweave.shards.schema import value_type
 Batch = dict[str, Any]
 
 NO_LOSS = -100
+_BYTES = pa.uint8()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,7 @@ def collate(rows: Sequence[Sequence[Member]], like: Dataset, context: int, max_i
     batch |= dict(zip(("item_rows", "item_numbers", "item_starts", "item_stops"), table.T.copy(), strict=False))
     batch["item_is_video"], batch["item_grids"] = table[:, 4] != 0, table[:, 5:].copy()
     batch["item_offsets"] = np.cumsum([len(array) for array in arrays])
-    batch["patches" if manifest.store == "encoded" else manifest.store] = np.concatenate(arrays)
+    batch["patches" if manifest.store == "encoded" else manifest.store] = _joined(arrays)
     batch["labels"] = np.where(batch["loss_mask"], batch["input_ids"], NO_LOSS)
     batch["cu_seqlens"] = np.array(boundaries, np.int32)
     return batch
@@ -105,3 +107,9 @@ def _add_sample(
             batch["token_types"][place] == TokenType.visual, rotary
         )
     return offset + length
+
+
+def _joined(arrays: list[Any]) -> Any:
+    """Arrow gives up the GIL once for the whole copy. NumPy does so for each array, and then waits to get it back."""
+    flat = pa.concat_arrays([pa.Array.from_buffers(_BYTES, a.nbytes, [None, pa.py_buffer(a)]) for a in arrays])
+    return np.frombuffer(flat.buffers()[1], arrays[0].dtype).reshape(-1, arrays[0].shape[1])

@@ -18,7 +18,6 @@ _MAX_BOXES = 10**7
 
 @dataclass(frozen=True, slots=True)
 class Track:
-    is_video: bool
     matrix: Matrix
     sample_count: int
     offset_runs: Integers  # (runs, 2): a number of samples, and their presentation time less decoding time
@@ -26,39 +25,41 @@ class Track:
 
 @dataclass(frozen=True, slots=True)
 class Movie:
-    tracks: dict[int, Track]  # by track id
+    tracks: dict[int, Track]  # the video tracks, by id
     is_fragmented: bool
 
 
 def read_movie(file: IO[bytes], size: int) -> Movie:
     try:
-        moov = None
+        moov: dict[bytes, list[Box]] = {}
         for name, (start, stop) in _boxes(file, (0, size)):
-            if moov is None and name == b"moov" and stop <= size:
-                moov = (start, stop)
-                if _find(file, moov, b"mvex") is None:
+            if not moov and name == b"moov" and stop <= size:
+                moov = _children(file, (start, stop))
+                if b"mvex" not in moov:
                     break  # its index will show whether all the data is there
             elif moov and stop > size and name in (b"moof", b"mdat"):
                 raise SampleError("the video is truncated: the file ends inside a fragment")
-        if moov is None:
+        if not moov:
             raise SampleError("the video is truncated or was never finished: it has no index (moov box)")
-        outer = _matrix(_read(file, _find(file, moov, b"mvhd"), 128), 36, 48)
-        traks = [box for name, box in _boxes(file, moov) if name == b"trak"]
-        return Movie(dict(_track(file, trak, outer) for trak in traks), _find(file, moov, b"mvex") is not None)
-    except (struct.error, IndexError):
+        outer = _matrix(_read(file, moov[b"mvhd"], 128), 36, 48)
+        tracks = (_video_track(file, _children(file, trak), outer) for trak in moov.get(b"trak", ()))
+        return Movie(dict(filter(None, tracks)), b"mvex" in moov)
+    except (struct.error, LookupError):
         raise SampleError("the video's header is damaged") from None
 
 
-def _track(file: IO[bytes], trak: Box, outer: Matrix) -> tuple[int, Track]:
-    header = _read(file, _find(file, trak, b"tkhd"), 128)
+def _video_track(file: IO[bytes], trak: dict[bytes, list[Box]], outer: Matrix) -> tuple[int, Track] | None:
+    media = _children(file, trak[b"mdia"][0])
+    if _read(file, media.get(b"hdlr"), 12)[8:] != b"vide":
+        return None
+    header = _read(file, trak[b"tkhd"], 128)
     (track_id,) = struct.unpack_from(">i", header, 20 if header[0] else 12)
-    a, b, c, d = (np.reshape(_matrix(header, 40, 52), (2, 2)) @ np.reshape(outer, (2, 2))).flat
-    table = _find(file, trak, b"mdia", b"minf", b"stbl")
-    sizes = _read(file, table and _find(file, table, b"stsz"), 12)
-    offsets = _read(file, table and _find(file, table, b"ctts"), 2**28)[8:]
+    (a, b, c, d), (e, f, g, h) = _matrix(header, 40, 52), outer
+    table = _children(file, _children(file, media[b"minf"][0])[b"stbl"][0])
+    offsets = _read(file, table.get(b"ctts"), 2**28)[8:]
     runs = np.frombuffer(offsets, ">i4", len(offsets) // 8 * 2).reshape(-1, 2).astype(np.int64)
-    is_video = _read(file, _find(file, trak, b"mdia", b"hdlr"), 12)[8:] == b"vide"
-    return track_id, Track(is_video, (a, b, c, d), int.from_bytes(sizes[8:12]), runs)
+    matrix = (a * e + b * g, a * f + b * h, c * e + d * g, c * f + d * h)
+    return track_id, Track(matrix, int.from_bytes(_read(file, table.get(b"stsz"), 12)[8:]), runs)
 
 
 def _matrix(header: bytes, offset: int, long_offset: int) -> Matrix:
@@ -82,17 +83,16 @@ def _boxes(file: IO[bytes], parent: Box) -> Iterator[tuple[bytes, Box]]:
         position += length
 
 
-def _find(file: IO[bytes], box: Box, *path: bytes) -> Box | None:
-    for step in path:
-        found = next((child for name, child in _boxes(file, box) if name == step and child[1] <= box[1]), None)
-        if found is None:
-            return None
-        box = found
-    return box
+def _children(file: IO[bytes], parent: Box) -> dict[bytes, list[Box]]:
+    children: dict[bytes, list[Box]] = {}
+    for name, (start, stop) in _boxes(file, parent):
+        children.setdefault(name, []).append((start, min(stop, parent[1])))
+    return children
 
 
-def _read(file: IO[bytes], box: Box | None, limit: int) -> bytes:
-    if box is None:
+def _read(file: IO[bytes], boxes: list[Box] | None, limit: int) -> bytes:
+    if not boxes:
         return b""
-    file.seek(box[0])
-    return file.read(min(limit, box[1] - box[0]))
+    start, stop = boxes[0]
+    file.seek(start)
+    return file.read(max(0, min(limit, stop - start)))

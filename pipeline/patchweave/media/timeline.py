@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from patchweave.plan.facts import Integers
 
 NO_TIME = -(2**63)
 _REORDER_PACKETS = 17  # H.264 and HEVC show a frame at most 16 packets late
+_INDEX_CHUNK = 4096
 _VOP_START = b"\0\0\1\xb6"
 
 
@@ -54,11 +56,15 @@ def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmen
         return None
     if len(runs) and (count != track.sample_count or runs.min() < 0 or runs.sum() != count):
         return None
-    table: Any = np.fromiter(((e.timestamp, e.flags, e.size) for e in entries), np.dtype((np.int64, 3)), count)
-    pts = table[:, 0] + (np.repeat(offsets, runs) if len(runs) else 0)
+    times, flags, sizes = table = np.empty((3, count), np.int64)
+    remaining = iter(entries)
+    for start in range(0, count, _INDEX_CHUNK):
+        chunk = list(itertools.islice(remaining, _INDEX_CHUNK))
+        for column, name in zip(table, ("timestamp", "flags", "size"), strict=True):
+            column[start : start + len(chunk)] = np.fromiter(map(attrgetter(name), chunk), np.int64, len(chunk))
+    pts = times + (np.repeat(offsets, runs) if len(runs) else 0)
     pts += first.pts - pts[0]
-    hidden = (table[:, 1] & 2 != 0) | (table[:, 2] == 0)
-    return _timed(pts, table[:, 1] & 1 != 0, hidden, stream.duration, 0)
+    return _timed(pts, flags & 1 != 0, (flags & 2 != 0) | (sizes == 0), stream.duration, 0)
 
 
 def read_packets(packets: Iterable[Any], stream: Any, limits: Options) -> Packets:

@@ -50,7 +50,7 @@ def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, sampl
     containers.refuse_truncated(head, size)
     movie = read_movie(file, size) if is_mp4(head) else None
     if movie:  # before FFmpeg spends memory on the index
-        most = max((track.sample_count for track in movie.tracks.values() if track.is_video), default=0)
+        most = max((track.sample_count for track in movie.tracks.values()), default=0)
         containers.refuse_long(most, 0, limits)
     with containers.open_container(file, limits.max_video_pixels) as container:
         stream = containers.main_stream(container)

@@ -30,6 +30,7 @@ class BudgetRow(Struct, frozen=True, array_like=True, gc=False):
     input_tokens: int = 0  # positions before the overflow policy
     longest_tokens: int = 0  # positions of the longest part
     parts: int = 0  # samples in the dataset
+    lost_items: int = 0  # images that a web document went without
     patches: int = 0
     image_bytes: int = 0
     video_seconds: float = 0.0
@@ -79,6 +80,7 @@ def budget_row(
     *,
     is_text: Sequence[int],
     input_tokens: int,
+    lost_items: int,
     image_bytes: int,
     notes: Sequence[str],
 ) -> BudgetRow:
@@ -105,6 +107,7 @@ def budget_row(
         input_tokens=input_tokens,
         longest_tokens=max(lengths, default=0),
         parts=len(lengths),
+        lost_items=lost_items,
         patches=sum(plan.steps * plan.shape.rows * plan.shape.columns for plan in plans),
         image_bytes=image_bytes,
         video_seconds=float(sum(plan.seconds for plan in videos)),

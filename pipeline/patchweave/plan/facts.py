@@ -1,5 +1,6 @@
 """What headers say about a media item. Sizes are as displayed: upright, with square pixels."""
 
+import functools
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -35,6 +36,7 @@ def steady_video(width: int, height: int, frame_count: int, frame_rate: float, h
     return VideoFacts(width, height, ticks, frame_count, 1 / as_fraction(frame_rate), None, has_audio)
 
 
+@functools.lru_cache(maxsize=256)
 def as_fraction(value: float) -> Fraction:
     """0.1 as a tenth and 29.97002997002997 as 30000/1001, which is what whoever wrote them meant."""
     simple = Fraction(value).limit_denominator(10**6)

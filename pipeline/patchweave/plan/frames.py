@@ -59,7 +59,7 @@ def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span) -> Integers
     first, stop = frame_range(facts, span)
     wanted = instants(sampling, span, facts.tick_seconds)
     if wanted is not None:
-        chosen = _by_time(facts, sampling, span, *wanted)
+        chosen = _by_time(facts, sampling, span, first, stop, *wanted)
     elif sampling.frames is None and sampling.fps == "all":
         count = min(stop - first, sampling.max_frames or stop)
         chosen = first + np.arange(count) * (stop - first) // count
@@ -72,7 +72,7 @@ def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span) -> Integers
 
 def frame_range(facts: VideoFacts, span: Span) -> tuple[int, int]:
     """The frames that are on screen at some time in the span."""
-    first = int(_on_screen(facts, span.start, Fraction(0), 1)[0])
+    first = int(_on_screen(facts, span.start, Fraction(0), 1)[0]) if span.start else 0
     end_tick = math.ceil((span.end - _rounding(facts.tick_seconds)) / facts.tick_seconds)
     return first, max(first + 1, int(np.searchsorted(facts.ticks, end_tick)))
 
@@ -98,8 +98,9 @@ def _on_screen(facts: VideoFacts, start: Fraction, interval: Fraction, count: in
     return np.searchsorted(facts.ticks, ticks, side="right") - 1
 
 
-def _by_time(facts: VideoFacts, sampling: Sampling, span: Span, count: int, interval: Fraction) -> Integers:
-    first, stop = frame_range(facts, span)
+def _by_time(
+    facts: VideoFacts, sampling: Sampling, span: Span, first: int, stop: int, count: int, interval: Fraction
+) -> Integers:
     by_rate = sampling.frames is None and interval == 1 / as_fraction(float(sampling.fps))
     if by_rate and count > 4 * (stop - first):
         # Far more times than frames: ask of each frame whether a time falls on it, so that work follows the frames.

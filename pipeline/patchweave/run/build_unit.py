@@ -1,7 +1,7 @@
 """The worker's side of `build`: one unit in, one shard out. Running it twice gives the same bytes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,12 +18,14 @@ from patchweave.run.payloads import PayloadMaker
 from patchweave.run.prepare import LostItem, Prepared, Tokeniser, lose, prepare, prober
 from patchweave.run.receipts import Built, origin_of, publish_shard, waiting_path
 from patchweave.run.units import Unit
-from patchweave.samples import Media, Sample
+from patchweave.samples import Media, Sample, blobs_of
 from patchweave.sequence.assemble import assemble
 from patchweave.sequence.attachment import attach_previous
 from patchweave.shards.schema import ItemRecord, budget_table
 from patchweave.shards.writer import ShardWriter, writing_shard
-from patchweave.sources.blobs import prefetched
+from patchweave.sources.blobs import prefetched, unpacked
+
+_GROUP_SAMPLES, _GROUP_BYTES = 32, 2**24
 
 
 @dataclass(slots=True)
@@ -46,15 +48,9 @@ def build_unit(job: BuildJob, unit: Unit) -> Built:
         description = replace(description, store="patches", width=description.patching.patch_length)
     with writing_shard(job.root, description) as writer:
         progress = _Progress(job, unit, writer, prober(job.options, [job.profile]))
-        rows = []
-        for position, sample in enumerate(prefetched(unit.samples)):
-            with watchdog.watching(position):
-                try:
-                    rows.append(_add_sample(progress, sample))
-                except SampleError as error:
-                    rows.append(rejected_row(sample.id, job.profile, str(error)))
+        rows = [row for group in _groups(prefetched(unit.samples)) for row in _build_group(progress, group)]
         shard, staged = writer.finish(unit.number, unit.revision, budget_table(rows))
-    flawed = [row.status == "rejected" or "lost " in row.reason for row in rows]
+    flawed = [row.status == "rejected" or row.lost_items > 0 for row in rows]
     built = Built(shard, totals_of(rows), flawed, [origin_of(media) for media, _ in progress.stored], staged)
     if job.description.store == "features":
         built = replace(built, staged={waiting_path(path): local for path, local in staged.items()})
@@ -62,16 +58,56 @@ def build_unit(job: BuildJob, unit: Unit) -> Built:
     return built if job.driver_publishes else publish_shard(job.root, built)
 
 
-def _add_sample(progress: _Progress, sample: Sample) -> BudgetRow:
+def _groups(samples: Sequence[Sample]) -> Iterator[dict[int, Sample]]:
+    """A few samples at a time, by position."""
+    group: dict[int, Sample] = {}
+    size = 0
+    for position, sample in enumerate(samples):
+        group[position] = unpacked(sample)
+        size += sum(blob.size for blob in blobs_of(sample))
+        if len(group) == _GROUP_SAMPLES or size > _GROUP_BYTES or position == len(samples) - 1:
+            yield group
+            group, size = {}, 0
+
+
+def _build_group(progress: _Progress, samples: dict[int, Sample]) -> list[BudgetRow]:
+    """Stage by stage: decoding and projecting push the interpreter out of the cache, and it runs far slower cold."""
+    rows: dict[int, BudgetRow] = {}
+    plans: dict[int, Prepared] = {}
+
+    def for_each(stage: Callable[[Sample, int], Prepared]) -> None:
+        for position in [position for position in samples if position not in rows]:
+            with watchdog.watching(position):
+                try:
+                    plans[position] = stage(samples[position], position)
+                except SampleError as error:
+                    rows[position] = rejected_row(samples[position].id, progress.job.profile, str(error))
+
+    for_each(lambda sample, _: _prepare(progress, sample, {}))
+    for_each(lambda sample, position: _store_what_decodes(progress, sample, plans[position]))
+    return [rows.get(position) or _add_sequences(progress, samples[position], plans[position]) for position in samples]
+
+
+def _prepare(progress: _Progress, sample: Sample, lost: dict[Media, str]) -> Prepared:
     job = progress.job
+    return prepare(sample, job.profile, job.options, _tools(job)[0], progress.probe, lost)
+
+
+def _store_what_decodes(progress: _Progress, sample: Sample, prepared: Prepared) -> Prepared:
+    """A web document is planned again without each image that fails."""
     lost: dict[Media, str] = {}
     while True:
-        prepared = prepare(sample, job.profile, job.options, _tools(job)[0], progress.probe, lost)
         try:
             _store_items(progress, prepared)
-            break
         except LostItem as error:
             lost[error.media] = lose(sample, error)
+            prepared = _prepare(progress, sample, lost)
+        else:
+            return prepared
+
+
+def _add_sequences(progress: _Progress, sample: Sample, prepared: Prepared) -> BudgetRow:
+    job = progress.job
     for part, row in enumerate(prepared.rows, 1):
         sequence = assemble(row, prepared.text, prepared.framing, job.profile, job.vocabulary.control_ids)
         starts, stops = ([span[side] for span in sequence.item_spans] for side in (0, 1))
@@ -99,16 +135,10 @@ def _store_items(progress: _Progress, prepared: Prepared) -> None:
         payloads = maker.make(items, progress.unit.threads)
         with watchdog.paused():
             for (media, plan), payload in zip(new, payloads, strict=True):
-                assert plan.shape.placement
-                place = astuple(plan.shape.placement)
-                record = ItemRecord(
-                    plan.kind,
-                    media.name,
-                    plan.width,
-                    plan.height,
-                    plan.grid,
-                    place,
-                    plan.frame_seconds,
-                    plan.step_seconds,
-                )
-                progress.stored[media, plan] = progress.writer.media.add(record, payload)
+                progress.stored[media, plan] = progress.writer.media.add(_record(media, plan), payload)
+
+
+def _record(media: Media, plan: ItemPlan) -> ItemRecord:
+    assert plan.shape.placement
+    size, times = (plan.width, plan.height), (plan.frame_seconds, plan.step_seconds)
+    return ItemRecord(plan.kind, media.name, *size, plan.grid, astuple(plan.shape.placement), *times)

@@ -127,7 +127,7 @@ def _retire(job: BuildJob, backlog: Backlog) -> None:
 def _run_units(job: BuildJob, backlog: Backlog, inventory: Inventory, pool: Pool, on_progress: OnProgress) -> None:
     seconds = sum(cut.seconds for cut in backlog.cuts.values())
     total = sum(cut.inputs for cut in backlog.cuts.values())
-    pool.expect(seconds * (_ENCODER_COST if job.encoder else 1))
+    pool.expect([cut.seconds * (_ENCODER_COST if job.encoder else 1) for cut in backlog.cuts.values()])
     pool.share(job)
     stamps: dict[int, list[Stamp]] = {}
 
@@ -136,7 +136,7 @@ def _run_units(job: BuildJob, backlog: Backlog, inventory: Inventory, pool: Pool
             unit, stamps[number] = _repair_unit(read_receipt(job.root, number), inventory)
             yield Task(_BUILD, unit)
         # Long videos first, so that none is left running alone at the end.
-        for number, cut in sorted(backlog.cuts.items(), key=lambda entry: -entry[1].seconds):
+        for number, cut in sorted(backlog.cuts.items(), key=lambda entry: -entry[1].seconds * (entry[1].inputs == 1)):
             stamps[number] = inventory.stamps(cut)
             yield Task(_BUILD, Unit(number, inventory.samples(cut), threads=threads_for(cut, seconds, pool.workers)))
 

@@ -56,12 +56,12 @@ def counting(
     with contextlib.closing(Inventory(options, count_seconds)) as inventory:
         inventory.read(expanded, pool, 0, lambda count: on_progress(Progress(count)))
         inventory.refuse_empty()
-        pool.expect(inventory.seconds)
+        cuts = inventory.pending_cuts()
+        pool.expect([cut.seconds for cut in cuts])
         vocabularies = _vocabularies(profiles, inventory)
         pool.share(CountJob(options, profiles, vocabularies, keep_facts=inventory.size == 1))
 
         def results() -> Iterator[Counted]:
-            cuts = inventory.pending_cuts()
             units = (Unit(number, inventory.samples(cut)) for number, cut in enumerate(cuts))
             done, seconds = 0, 0.0
             tasks = (Task("patchweave.run.count_unit:count_unit", unit) for unit in units)

@@ -81,6 +81,8 @@ class Inventory:
         for (home, _), sample in zip(for_homes, samples, strict=True):
             ages = (time.time() - blob.modified_ns / 1e9 for blob in blobs_of(sample))
             self._add(sample, home, bool(settle_seconds) and any(abs(age) < settle_seconds for age in ages))
+            if self.size == 200:
+                pool.warm_up()
             if self.size % 5000 == 0:
                 on_count(self.size)
 
@@ -158,7 +160,7 @@ def _listed(found: Iterable[tuple[int, Sample | Listing]], pool: Pool) -> Iterat
             yield from run  # type: ignore[misc]
             continue
         homes, listings = zip(*run, strict=True)
-        pool.expect(sum(listing.size_bytes for listing in listings) * 5e-9)
+        pool.expect([listing.size_bytes * 5e-9 for listing in listings])
         results = pool.map(Task("patchweave.run.tasks:read_listing", listing) for listing in listings)
         for home, samples in zip(homes, results, strict=True):
             yield from ((home, sample) for sample in samples)

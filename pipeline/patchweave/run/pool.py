@@ -3,12 +3,11 @@
 Child processes take a job that is shorter than Ray's start-up, and the start of a longer one while Ray comes up.
 """
 
-import logging
 import os
 import pickle
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,9 +18,7 @@ from patchweave.run.tasks import Shared, Task
 if TYPE_CHECKING:
     from patchweave.run.ray_link import RayLink
 
-_RAY_WORTH_SECONDS = 4  # of work for each worker
-
-logger = logging.getLogger("patchweave")
+_RAY_WORTH_SECONDS = 3.5  # of work for each worker
 
 
 def available_cores() -> int:
@@ -66,10 +63,16 @@ class Pool:
     def share(self, job: Any) -> None:
         self._shared = Shared(uuid.uuid4().hex, pickle.dumps(job), self._options.stall_seconds)
 
-    def expect(self, seconds: float) -> None:
-        """Starts Ray if this much processor time is worth it."""
-        if self._link is None and seconds / self.workers > _RAY_WORTH_SECONDS:
+    def expect(self, task_seconds: Sequence[float]) -> None:
+        """Starts Ray if it is worth it for the tasks that will not already be running when it is up."""
+        later = sum(sorted(task_seconds)[: -self.workers]) if not self._wants_gpu else sum(task_seconds)
+        if self._link is None and later / self.workers > _RAY_WORTH_SECONDS:
             self._start_ray()
+
+    def warm_up(self) -> None:
+        """Starts the other workers while the driver is still listing."""
+        while self._link is None and len(self._guards) < self.workers:
+            self._idle.insert(0, self._new_guard())
 
     def check_paths(self, *paths: str) -> None:
         if self._link and self._options.ray:
@@ -139,10 +142,8 @@ class Pool:
         return bool(link and link.settled.done() and (self._options.ray or not link.failure))
 
     def _is_lost_embedded_ray(self, result: Any) -> bool:
-        lost = self._link is not None and result is self._link.failure is not None and not self._options.ray
-        if lost:
-            logger.debug("going on without Ray: %s", result)
-        return lost
+        """Our own children then take over."""
+        return bool(self._link and self._link.failure and result is self._link.failure and not self._options.ray)
 
     def _has_room(self) -> bool:
         if self._link and self._ray_is_up:
@@ -154,11 +155,9 @@ class Pool:
                 self._options.workers if self._options.ray and self._options.workers else 2 * max(1, self._link.cpus)
             )
             return len(self._ray_tasks) < limit
-        lanes = self.workers
-        if self._link and not self._link.settled.done():
-            # Ray's start takes a core. An encoder must not run on a CPU here and on a GPU later.
-            lanes = 0 if self._options.ray or self._wants_gpu else max(1, lanes - 1)
-        return sum(guard.is_open for guard in self._guards) - len(self._idle) < lanes
+        if self._link and not self._link.settled.done() and (self._options.ray or self._wants_gpu):
+            return False  # an encoder must not run on a CPU here and on a GPU later
+        return sum(guard.is_open for guard in self._guards) - len(self._idle) < self.workers
 
     def _submit(self, task: Task) -> Future[Any]:
         if self._link and self._ray_is_up:

@@ -122,6 +122,7 @@ def prepare(
         framing,
         is_text=text.is_text,
         input_tokens=row_length(row, framing),
+        lost_items=len(lost),
         image_bytes=sum(item.media.blobs[0].size for item in probes if item.media.kind == "image"),
         notes=[*notes, text.note],
     )

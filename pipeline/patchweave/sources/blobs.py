@@ -56,6 +56,19 @@ def prefetched(samples: Sequence[Sample]) -> list[Sample]:
     return [map_blobs(sample, lambda blob: fetched.get(blob, blob)) for sample in samples]
 
 
+def unpacked(sample: Sample) -> Sample:
+    """With the bytes of files that can only be read forwards, since probing and decoding each read them."""
+
+    def read(blob: Blob) -> Blob:
+        with contextlib.suppress(SampleError), open_blob(blob) as file:  # a fault shows again when it is probed
+            return replace(blob, data=file.read())
+        return blob
+
+    if all(map(_is_plain, blobs_of(sample))):
+        return sample
+    return map_blobs(sample, lambda blob: blob if _is_plain(blob) or blob.size > _PREFETCH_TOTAL_BYTES else read(blob))
+
+
 def is_gzipped(location: str) -> bool:
     return location.lower().endswith((".gz", ".tgz"))
 
