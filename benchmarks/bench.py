@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+
 from inputs import Inputs
 from measure import measure
 

@@ -9,10 +9,10 @@ import time
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from bench import median_of
-from inputs import joined
 from PIL import Image
 
+from bench import median_of
+from inputs import joined
 from patchweave.loading.order import Recipe, Source, plan_epoch
 from patchweave.shards.schema import BUDGET
 

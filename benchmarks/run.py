@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import psutil
+
 from bench import HERE, Bench
 from checks import CHECKS
 from races import RACES, run_race
@@ -32,15 +33,16 @@ def versions(python, names):
 def setting(arguments):
     cpu = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", cpu)
-    return "\n".join(
-        [
-            f"- Machine: {len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'} "
-            f"{'with' if 'vnni' in cpu else 'without'} VNNI, {psutil.virtual_memory().total / 2**30:.0f} GiB, Python {sys.version.split()[0]}.",
-            f"- Media: {'real photos and videos' if arguments.media else 'drawn'}, at {arguments.scale:g} times the stated counts.",
-            f"- Ours: {versions(sys.executable, 'patchweave ray av pillow onnxruntime pyarrow')}.",
-            f"- Peers: {versions(arguments.peers_python, 'torch torchvision torchcodec ray daft datasets transformers webdataset')}.",
-        ]
+    machine = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}"
+    memory, media = psutil.virtual_memory().total / 2**30, "real photos and videos" if arguments.media else "drawn"
+    peers = "torch torchvision torchcodec ray daft datasets transformers webdataset"
+    lines = (
+        f"Machine: {machine} {'with' if 'vnni' in cpu else 'without'} VNNI, {memory:.0f} GiB.",
+        f"Media: {media}{'' if arguments.scale == 1 else f', {arguments.scale:g} times the stated counts'}.",
+        f"Ours: Python {sys.version.split()[0]}, {versions(sys.executable, 'ray av pillow onnxruntime pyarrow')}.",
+        f"Peers: {versions(arguments.peers_python, peers)}.",
     )
+    return "\n".join(f"- {line}" for line in lines)
 
 
 def figures(results):

@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 def default_models():
     """Downloaded first, so that no test depends on which ran before it."""
     from huggingface_hub import snapshot_download
+
     from support import GPT2, VIT
 
     snapshot_download(VIT, allow_patterns=["*.json", "model.safetensors"])

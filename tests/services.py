@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import yaml
+
 from support import ROOT, descendants, need
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from pyarrow import fs
+
+import patchweave
 from services import Service, command_of, free_ports, tool
 from support import ROOT, SMALL, SMALL_FLAGS, built, flat, noise, run, started, tree, video, wait_for, write_lines
 from test_sources import write_tar
-
-import patchweave
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
-from support import COMMAND, SMALL_FLAGS, flat, run, video, write_lines
 
 import patchweave
+from support import COMMAND, SMALL_FLAGS, flat, run, video, write_lines
 
 
 @pytest.fixture
@@ -42,6 +42,7 @@ def test_build_says_what_it_made(media, tmp_path):
         (["--fps", "0"], "fps"), (["--fps", "1", "--frames", "2"], "one of them"), (["--context", "lots"], "128k"),
         (["--model", "gpt"], "vit-b16"), (["--workers", "0"], "workers"), (["--size", "8"], "smaller than one patch"),
         (["--weights", "./absent"], "absent"), (["-c", "absent.yaml"], "absent.yaml"), (["absent"], "does not exist"),
+        (["--store", "jpeg"], "tokens, patches"),
         (["--model", "qwen2-vl"], "--store patches"), (["--media", "absent"], "does not exist"),
     ],
 )  # fmt: skip
@@ -58,7 +59,7 @@ def test_keeping_nothing_exits_1(media, tmp_path):
 
 
 def test_flags_win_over_yaml(media, tmp_path):
-    (tmp_path / "a.yaml").write_text("fps: 2\nmax-frames: 100\ncontext: 128k\n")
+    (tmp_path / "a.yaml").write_text("store: Patches\nfps: 2\nmax-frames: 100\ncontext: 128k\n")
     (row,) = json.loads(run("count", media / "clip.mp4", "-c", tmp_path / "a.yaml", "--frames", 7, "--json").stdout)[
         "models"
     ]

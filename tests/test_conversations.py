@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
-from support import CHAT, SMALL, built, flat, text_of, video, write_lines
 
 import patchweave
+from support import CHAT, SMALL, built, flat, text_of, video, write_lines
 
 TURNS = [
     ("user", "Look: <image>\nWhat is it? 日本語 123"),

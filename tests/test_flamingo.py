@@ -4,15 +4,13 @@ import sys
 
 import pytest
 import torch
+
+import flamingo_shapes
+import patchweave
+import train_flamingo
+from patchweave.loading.pytorch import to_torch
 from services import free_ports
 from support import ROOT
-
-import patchweave
-from patchweave.loading.pytorch import to_torch
-
-sys.path[:0] = [str(ROOT / "jobs"), str(ROOT / "benchmarks")]
-import flamingo_shapes
-import train_flamingo
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 import pytest
-from support import SMALL, SMALL_FLAGS, built, flat, noise, run, started, text_of, tree, wait_for, write_lines
 
 import patchweave
+from support import SMALL, SMALL_FLAGS, built, flat, noise, run, started, text_of, tree, wait_for, write_lines
 
 SETTINGS = SMALL | {"shard_samples": 3}
 

@@ -7,6 +7,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+
 from support import (
     CASES,
     QUADRANTS,
@@ -110,11 +111,19 @@ def test_every_kind_of_transparency_is_over_white(dataset, name):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("empty.jpg", "empty"), ("html.jpg", "HTML"), ("truncated.jpg", "truncated"), ("no_moov.mp4", "moov"),
-        ("truncated_faststart.mp4", "truncated"), ("audio_only.mp4", "no video stream"), ("postscript.jpg", "PostScript"),
-        *((f"cut{end}", "truncated") for end in (".jpg", ".png", ".webp", ".gif", ".bmp", ".tiff", ".avif", "-then-ended.jpg")),
+        ("empty.jpg", "empty"),
+        ("html.jpg", "HTML"),
+        ("truncated.jpg", "truncated"),
+        ("no_moov.mp4", "moov"),
+        ("truncated_faststart.mp4", "truncated"),
+        ("audio_only.mp4", "no video stream"),
+        ("postscript.jpg", "PostScript"),
+        *(
+            (f"cut{end}", "truncated")
+            for end in (".jpg", ".png", ".webp", ".gif", ".bmp", ".tiff", ".avif", "-then-ended.jpg")
+        ),
     ],
-)  # fmt: skip
+)
 def test_bad_files_are_rejected_with_their_cause(dataset, name, cause):
     row = by_id(dataset.budget())[name]
     assert row["status"] == "rejected" and cause in row["reason"].removeprefix(name)

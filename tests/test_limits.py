@@ -6,9 +6,9 @@ import struct
 import zlib
 
 import pytest
-from support import SMALL_FLAGS, by_id, flat, run, video, write_lines
 
 import patchweave
+from support import SMALL_FLAGS, by_id, flat, run, video, write_lines
 
 
 def one_gigabyte():

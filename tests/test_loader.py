@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SMALL, built, noise, write_lines
 
 import patchweave
 from patchweave.loading.order import Recipe, Source, plan_epoch
 from patchweave.loading.packing import pack
 from patchweave.loading.pytorch import TorchLoader
+from support import SMALL, built, noise, write_lines
 
 
 def documents(folder, name, count, words):

@@ -8,15 +8,15 @@ from collections import Counter
 
 import pytest
 import yaml
-from support import CASES, ROOT, SMALL, built, flat, video
-from test_conversations import MESSAGES, SHAREGPT, typed
-from test_sources import FORMATS, mmc4
 
 import patchweave
 from patchweave.api import gather_options
 from patchweave.run.profiles import resolve_profile
 from patchweave.sources.discover import expand_sources, read_sources
 from patchweave.sources.listing import Listing
+from support import CASES, ROOT, SMALL, built, flat, video
+from test_conversations import MESSAGES, SHAREGPT, typed
+from test_sources import FORMATS, mmc4
 
 ODD_VALUES = [
     None,

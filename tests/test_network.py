@@ -44,7 +44,8 @@ def test_the_callers_own_ray_is_left_alone(ray_sized_photos, tmp_path):
 import os, ray, patchweave
 ray.init("local", num_cpus=1, include_dashboard=False)
 held, before = ray.put("still here"), dict(os.environ)
-assert patchweave.build({str(ray_sized_photos)!r}, {str(tmp_path / "out")!r}, store="patches", size=32, workers=2).used_ray
+source, output = {str(ray_sized_photos)!r}, {str(tmp_path / "out")!r}
+assert patchweave.build(source, output, store="patches", size=32, workers=2).used_ray
 assert dict(os.environ) == before
 print(ray.get(ray.remote(lambda value: value).remote(held)))
 """

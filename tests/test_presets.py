@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from support import GPT2, built, noise, video, write_lines
 
 import patchweave
 from patchweave.loading.pytorch import to_torch, with_inputs_embeds
+from support import GPT2, built, noise, video, write_lines
 
 LANGUAGE = {
     "vocab_size": 50_270,

@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CASES
 from transformers.models.llava_next.image_processing_pil_llava_next import select_best_resolution
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 
 import patchweave
 from patchweave.plan.catalogue import PROFILES
+from support import CASES
 
 sides = st.integers(1, 9000)
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support import built, flat, need, run, video, write_lines
 
 import patchweave
+from support import built, flat, need, run, video, write_lines
 
 SCRIPT = "</p></style><script>document.title = 'hacked'</script><img src=x>"
 QUIET = [

@@ -2,10 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from support import CASES, GPT2, SMALL, built, flat, text_of, video, write_lines
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from patchweave.sequence.attachment import attach_next, attach_previous
+from support import CASES, GPT2, SMALL, built, flat, text_of, video, write_lines
 
 ATTACHMENT_CASES = json.loads((CASES / "attachment_cases.json").read_text())["cases"]
 WALK = [{"text": "My dog:"}, {"image": "dog.png"}, {"text": "and the cat"}, {"video": "cat.mp4"}]

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import webdataset
-from support import SMALL, built, by_id, flat, run, text_of, video, write_lines
 
 import patchweave
+from support import SMALL, built, by_id, flat, run, text_of, video, write_lines
 
 CAPTIONS = {"red": 'A "red" one, café; 日本語', "blue": "007"}
 COLOURS = {(255, 0, 0): "red", (0, 0, 255): "blue"}

@@ -6,9 +6,9 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from support import GPT2, VIT, built, flat, noise, noise_image, relative_error, run, video
 
 import patchweave
+from support import GPT2, VIT, built, flat, noise, noise_image, relative_error, run, video
 
 
 @pytest.fixture(scope="module")

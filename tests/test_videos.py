@@ -5,6 +5,8 @@ import shutil
 import av
 import numpy as np
 import pytest
+
+import patchweave
 from support import (
     CASES,
     GPT2,
@@ -18,8 +20,6 @@ from support import (
     video,
     write_lines,
 )
-
-import patchweave
 
 ANSWERS = {name: a for name, a in json.loads((CASES / "awkward.json").read_text()).items() if a["kind"] == "video"}
 SAMPLINGS = [{"fps": "all"}, {"fps": 1}, {"fps": 0.37}, {"frames": 3}]

@@ -1,7 +1,7 @@
 """The Python interface. The commands' flags are its keyword arguments."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchweave.errors import UsageError
@@ -16,16 +16,29 @@ if TYPE_CHECKING:
 Sources = Location | Sequence[Location]
 
 
-def build(sources: Sources, output: Location, *, config: Location | None = None, **settings: Any) -> "BuildSummary":
-    """Builds a dataset, or resumes or extends it. Raises PatchweaveError if nothing was kept."""
+def build(
+    sources: Sources,
+    output: Location,
+    *,
+    config: Location | None = None,
+    watch: Callable[["BuildSummary"], object] | bool = False,
+    **settings: Any,
+) -> "BuildSummary":
+    """Builds a dataset, or resumes or extends it. Raises PatchweaveError if nothing was kept.
+
+    With `watch` it goes on until interrupted. If that is a function, it gets the summary of each change.
+    """
     from patchweave.report.progress import progress_bar
-    from patchweave.run.entry import run_build
+    from patchweave.run.entry import run_build, run_watch
 
     options, models = gather_options(config, settings)
     if len(models) > 1:
         raise UsageError("a dataset has one model; only count takes several")
     with progress_bar() as on_progress:
-        return run_build(_listed(sources), os.fspath(output), options, on_progress)
+        arguments = (_listed(sources), os.fspath(output), options, on_progress)
+        if watch:
+            run_watch(*arguments, watch if callable(watch) else lambda _: None)
+        return run_build(*arguments)
 
 
 def count(sources: Sources, *, config: Location | None = None, **settings: Any) -> Any:

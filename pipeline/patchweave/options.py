@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,6 +21,12 @@ Count = Annotated[int, Meta(gt=0, lt=2**62)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Location = str | os.PathLike[str]
 
+CHOICES: dict[str, tuple[str, ...]] = {
+    "store": get_args(Store),
+    "layout": get_args(Layout),
+    "overflow": get_args(Overflow),
+    "format": get_args(Format),
+}
 MAX_ITEMS = 32_767  # attachment is stored as int16
 
 
@@ -91,12 +97,19 @@ def parse_options(values: Mapping[str, Any]) -> Options:
             close = difflib.get_close_matches(name.lower(), Options.__struct_fields__, n=1)
             raise UsageError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
     given = {name: value for name, value in given.items() if value is not None}
+    for name, choices in CHOICES.items():
+        if name in given:
+            given[name] = str(given[name]).strip().lower()
+            if given[name] not in choices:
+                raise UsageError(f"{name} cannot be {given[name]!r}: choose from {', '.join(choices)}")
     if isinstance(given.get("context"), str):
         given["context"] = parse_context(given["context"])
+    if str(given.get("encoding")).lower() in ("utf-8", "utf8"):
+        del given["encoding"]  # the default, which also takes a byte-order mark
     if isinstance(given.get("media"), str):
         given["media"] = [given["media"]]
-    if isinstance(given.get("fps"), str) and given["fps"] != "all":
-        given["fps"] = parse_rate(given["fps"])
+    if isinstance(given.get("fps"), str):
+        given["fps"] = "all" if given["fps"].strip().lower() == "all" else parse_rate(given["fps"])
     try:
         return msgspec.convert(given, Options, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

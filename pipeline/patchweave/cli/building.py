@@ -1,13 +1,13 @@
 """`patchweave build`"""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchweave import api
 from patchweave.cli.flags import print_json
-from patchweave.report.progress import progress_bar
 from patchweave.report.words import counted, in_time
-from patchweave.run.entry import NothingKept, run_watch
+from patchweave.run.entry import NothingKept
 
 if TYPE_CHECKING:
     from patchweave.run.builder import BuildSummary
@@ -16,12 +16,9 @@ if TYPE_CHECKING:
 def build_command(
     sources: Sequence[str], output: str, config: str | None, as_json: bool, watch: bool, settings: dict[str, Any]
 ) -> None:
-    if watch:
-        with progress_bar() as on_progress:
-            for summary in run_watch(sources, output, api.gather_options(config, settings)[0], on_progress):
-                print_build(summary, as_json)
+    show = functools.partial(print_build, as_json=as_json)
     try:
-        print_build(api.build(sources, output, config=config, **settings), as_json)
+        show(api.build(sources, output, config=config, watch=watch and show, **settings))
     except NothingKept as error:
         if as_json:
             print_json(error.summary)

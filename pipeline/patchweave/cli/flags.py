@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import click
 import msgspec
 
-from patchweave.options import Format, Layout, Options, Overflow, Store
+from patchweave.options import CHOICES, Options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -20,14 +20,13 @@ def _flag(name: str, metavar: str, text: str, **more: Any) -> Callable[[Any], An
     return click.option(f"--{name}", metavar=metavar, help=text, **more)
 
 
-def _choice(name: str, choices: Any, text: str) -> Callable[[Any], Any]:
-    return click.option(f"--{name}", type=click.Choice(get_args(choices), case_sensitive=False), help=text)
+def _choice(name: str, text: str) -> Callable[[Any], Any]:
+    return _flag(name, f"[{'|'.join(CHOICES[name])}]", text)
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print a summary for programs.")
 
 building = _all_of(
-    _choice("store", Store, "What is kept of each item.  [tokens]"),
     click.option("--watch", is_flag=True, help="Keep building as files land, until stopped."),
     click.option("--retry", is_flag=True, default=None, help="Try rejected inputs again."),
     click.option("--prune", is_flag=True, default=None, help="Remove inputs that the sources no longer have."),
@@ -36,7 +35,8 @@ building = _all_of(
 common = _all_of(
     _flag("weights", "NAME", "Hub name, folder, .safetensors file, or seeded."),
     _flag("tokenizer", "NAME", "Hub name, folder or tokenizer.json."),
-    _choice("layout", Layout, "Whether visual tokens take positions in the sequence."),
+    _choice("store", "What a build keeps of each item.  [tokens]"),
+    _choice("layout", "Whether visual tokens take positions in the sequence."),
     _flag("size", "PX", "Side of a picture."),
     _flag("patch", "PX", "Side of a patch."),
     _flag("width", "N", "Token width, for seeded weights.  [768]"),
@@ -45,9 +45,9 @@ common = _all_of(
     _flag("max-frames", "N", "Spread this many evenly where --fps would give more."),
     _flag("snap", "SECONDS", "Take the cheapest frame within this long of each planned one."),
     _flag("context", "N", "Context window, such as 8192, 128k or 1M."),
-    _choice("overflow", Overflow, "For a sample past the window or the item limit.  [keep]"),
+    _choice("overflow", "For a sample past the window or the item limit.  [keep]"),
     _flag("max-items", "N", "Images and videos in a sample."),
-    _flag("format", "NAME", f"Overrides recognition: {', '.join(get_args(Format))}."),
+    _flag("format", "NAME", f"Overrides recognition: {', '.join(CHOICES['format'])}."),
     _flag("media", "DIR", "A further folder that a manifest's paths and URLs may lead to; repeatable.", multiple=True),
     _flag("media-column", "NAME", "The table's column of paths or bytes."),
     _flag("text-column", "NAME", "The table's column of captions, or none."),

@@ -79,7 +79,7 @@ class Loader:
         self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
         self.epoch = self.step = 0
         self._recipe = Recipe(
-            context, pack, max_items, shuffle, seed, tuple(map(float, weights)) if weights else None, mix
+            context, pack, max_items, shuffle, seed, tuple(map(float, weights)) if weights is not None else None, mix
         )
         self._sources = [_index(dataset, self._recipe, window, len(self.datasets)) for dataset in self.datasets]
         self._window, self._next_image_probability = window, next_image_probability

@@ -12,6 +12,7 @@ from patchweave.options import Options
 
 # No protocol is called `none`, and no format on this list follows references to other files.
 _SEALED = {"protocol_whitelist": "none", "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"}
+_NO_PROBING = {"codec_whitelist": "none", "probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 
 
 @contextlib.contextmanager
@@ -22,10 +23,10 @@ def open_container(file: IO[bytes], max_pixels: int) -> Iterator[Any]:
     file.seek(0)
     head = file.read(HEAD_BYTES)
     file.seek(0)
-    # Opening normally decodes a frame to learn about each stream. An MP4's header has already said it all.
-    decoding = {"codec_whitelist": "none"} if is_mp4(head) else {"max_pixels": str(min(max_pixels, 2**31 - 1))}
+    # Opening normally reads and decodes packets to learn about each stream. An MP4's header has already said it all.
+    name, probing = ("mov", _NO_PROBING) if is_mp4(head) else (None, {"max_pixels": str(min(max_pixels, 2**31 - 1))})
     try:
-        container = av.open(_Nameless(file), "r", None, decoding, _SEALED, metadata_errors="replace", buffer_size=2**16)
+        container = av.open(_Nameless(file), "r", name, probing, _SEALED, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError):
         raise SampleError(why_unreadable(head, "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg")) from None
     try:

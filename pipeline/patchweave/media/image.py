@@ -1,4 +1,4 @@
-"""Still images: headers through Pillow, pixels through libjpeg-turbo or Pillow, and one SIMD resize."""
+"""Still images: headers through Pillow, pixels through the quickest decoder that suits, and one SIMD resize."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 from patchweave.errors import PatchweaveError, SampleError
 from patchweave.media import colour
 from patchweave.media.canvas import Canvas, Orientation, Pixels
+from patchweave.media.container import limited
 from patchweave.media.signatures import HEAD_BYTES, why_unreadable
 from patchweave.plan.facts import ImageFacts
 
@@ -32,6 +33,7 @@ _EXIF_ORIENTATIONS = {
     8: Orientation(True, flip_y=True),
 }
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3", "box": "box"}
+_QUICK_PNG_PIXELS = 2**24  # the quick path holds three copies of the picture, and Pillow one
 _MISSING_PIXELS = re.compile(r"(?i)premature end|bad huffman|bad arithmetic|instead of RST")
 
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
@@ -42,7 +44,8 @@ class ImageHeader:
     facts: ImageFacts
     orientation: Orientation
     icc: bytes | None
-    is_plain_jpeg: bool
+    format: str
+    is_plain: bool  # an opaque JPEG or PNG that needs none of Pillow's conversions
 
 
 @contextlib.contextmanager
@@ -87,9 +90,12 @@ def _register_other_formats() -> None:
 def read_header(image: Image.Image) -> ImageHeader:
     orientation = _orientation(image)
     icc = image.info.get("icc_profile")
-    is_plain_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+    kind = "JPEG" if image.format == "MPO" else str(image.format)
+    is_plain = kind == "JPEG" and image.mode in ("RGB", "L")
+    if kind == "PNG" and image.mode == "RGB" and not image.info.keys() & {"transparency", "loop"}:
+        is_plain = image.width * image.height <= _QUICK_PNG_PIXELS
     facts = ImageFacts(*orientation.sides(*image.size))
-    return ImageHeader(facts, orientation, icc if isinstance(icc, bytes) else None, is_plain_jpeg)
+    return ImageHeader(facts, orientation, icc if isinstance(icc, bytes) else None, kind, is_plain)
 
 
 def _orientation(image: Image.Image) -> Orientation:
@@ -103,10 +109,12 @@ def _orientation(image: Image.Image) -> Orientation:
 
 
 def decode_image(file: IO[bytes], header: ImageHeader, canvas: Canvas) -> Pixels:
-    if header.is_plain_jpeg and (pixels := _decode_jpeg(file.read(), header, canvas)) is not None:
-        return pixels
+    scale = _jpeg_scale(header, canvas) if header.format == "JPEG" else 1
+    if header.is_plain:  # the quick decoders leave anything odd to Pillow
+        full = _decode_jpeg(file.read(), header, scale) if header.format == "JPEG" else _decode_png(file.read())
+        if full is not None and full.shape[1::-1] == _decoded_size(header, scale):
+            return _render_array(full, header, canvas, scale)
     with open_image(file, header.facts.width * header.facts.height) as image:
-        scale = _jpeg_scale(header, canvas) if image.format in ("JPEG", "MPO") else 1
         if scale > 1:
             image.draft(None, (image.width // scale, image.height // scale))
         return render(image, header, canvas, scale)
@@ -128,21 +136,38 @@ def render(image: Image.Image, header: ImageHeader, canvas: Canvas, scale: int =
     return canvas.padded(header.orientation.apply(pixels))
 
 
-def _decode_jpeg(data: bytes, header: ImageHeader, canvas: Canvas) -> Pixels | None:
-    """None leaves an oddity to Pillow. Strict decoding comes first because Pillow paints over missing data."""
-    scale = _jpeg_scale(header, canvas)
-    stored = header.orientation.sides(header.facts.width, header.facts.height)
-    width, height = (math.ceil(side / scale) for side in stored)
+def _decode_jpeg(data: bytes, header: ImageHeader, scale: int) -> Pixels | None:
+    """Strict decoding comes first because Pillow paints over missing data."""
+    width, height = _decoded_size(header, scale)
     try:
         reduced = {"min_width": width, "min_height": height} if scale > 1 else {}
         # Some cameras leave out the end marker. If pixels are missing too, the decoder still says so.
-        full = simplejpeg.decode_jpeg(data if data.endswith(b"\xff\xd9") else data + b"\xff\xd9", **reduced)
+        whole = data if data.endswith(b"\xff\xd9") else data + b"\xff\xd9"
+        return np.asarray(simplejpeg.decode_jpeg(whole, **reduced))
     except (ValueError, MemoryError) as error:
         if _MISSING_PIXELS.search(str(error)):
             raise SampleError(f"the image is truncated or damaged ({error})") from None
         return None
-    if full.shape[:2] != (height, width):
-        return None
+
+
+def _decode_png(data: bytes) -> Pixels | None:
+    """FFmpeg takes two thirds of Pillow's time."""
+    import av
+
+    decoder: Any = limited(av.CodecContext.create("png", "r"), _QUICK_PNG_PIXELS)
+    decoder.options |= {"err_detect": "crccheck+explode"}
+    with contextlib.suppress(av.FFmpegError):
+        for frame in decoder.decode(av.Packet(data)):
+            return np.asarray(frame.to_ndarray()) if frame.format.name == "rgb24" else None
+    return None
+
+
+def _decoded_size(header: ImageHeader, scale: int) -> tuple[int, int]:
+    return header.orientation.sides(math.ceil(header.facts.width / scale), math.ceil(header.facts.height / scale))
+
+
+def _render_array(full: Pixels, header: ImageHeader, canvas: Canvas, scale: int) -> Pixels:
+    height, width, _ = full.shape
     size, options = _resizing(header, canvas, scale)
     small = simd.ImageData(*size, simd.PixelType.U8x3)
     simd.Resizer().resize(simd.ImageData(width, height, simd.PixelType.U8x3, full.tobytes()), small, options)

@@ -1,6 +1,5 @@
 """The driver's side of `build`: list the inputs, find what is left, run it, and record it."""
 
-import contextlib
 import dataclasses
 import time
 from collections import deque
@@ -72,7 +71,7 @@ def build_once(
 ) -> BuildSummary:
     """Brings a claimed output up to date with the sources."""
     started, root = time.monotonic(), job.root
-    with contextlib.closing(Inventory(job.options, build_seconds)) as inventory:
+    with Inventory(job.options, build_seconds) as inventory:
         inventory.read(sources, pool, job.options.settle_seconds * watching, lambda count: on_progress(Progress(count)))
         if not watching and not files.stat(f"{root}/{layout.SETTINGS}"):
             inventory.refuse_empty()

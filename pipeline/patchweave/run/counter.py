@@ -53,7 +53,7 @@ def counting(
     sources: Sequence[str], models: Sequence[str], options: Options, pool: Pool, on_progress: OnProgress
 ) -> Iterator[Count]:
     expanded, profiles = expand_sources(sources), resolve_profiles(models, options)
-    with contextlib.closing(Inventory(options, count_seconds)) as inventory:
+    with Inventory(options, count_seconds) as inventory:
         inventory.read(expanded, pool, 0, lambda count: on_progress(Progress(count)))
         inventory.refuse_empty()
         cuts = inventory.pending_cuts()

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from msgspec.structs import replace
 
@@ -38,13 +38,20 @@ def run_build(sources: Sequence[str], root: str, options: Options, on_progress: 
     return summary
 
 
-def run_watch(sources: Sequence[str], root: str, options: Options, on_progress: OnProgress) -> Iterator["BuildSummary"]:
-    """A summary after the first pass and after each that changed something, without end."""
+def run_watch(
+    sources: Sequence[str],
+    root: str,
+    options: Options,
+    on_progress: OnProgress,
+    on_change: Callable[["BuildSummary"], object],
+) -> NoReturn:
+    """Reports the first pass, and each that changed something."""
     vanished = None
     with contextlib.closing(_builds(sources, root, options, on_progress, watching=True)) as passes:
-        for summary in passes:
+        while True:
+            summary = next(passes)
             if summary.processed or summary.removed or summary.repaired_shards or summary.vanished != vanished:
-                yield summary
+                on_change(summary)
             vanished = summary.vanished
             # Looking at a large folder should not take most of the time.
             time.sleep(_WATCH_PAUSE_SECONDS + (0 if summary.processed else 2 * summary.seconds))

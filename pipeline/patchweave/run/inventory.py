@@ -7,13 +7,13 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from patchweave.errors import PatchweaveError
+from patchweave.errors import PatchweaveError, StorageError
 from patchweave.options import Options
 from patchweave.run.pool import Pool
 from patchweave.run.tasks import Task
@@ -51,8 +51,13 @@ class Inventory:
             CREATE TABLE done (position INTEGER PRIMARY KEY);
         """)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: object, _trace: object) -> None:
         self._database.close()
+        if isinstance(error, sqlite3.OperationalError):
+            raise StorageError(f"cannot keep the list of inputs ({error}); point TMPDIR at a disk with room") from None
 
     @property
     def other_files(self) -> dict[str, int]:

@@ -24,7 +24,7 @@ from patchweave.sources.blobs import open_blob
 Item = tuple[Probe, ItemPlan]
 
 _FRAMES_WORTH_A_THREAD = 150
-_STRETCHES_A_THREAD = 6
+_STRETCHES_A_THREAD = 12
 _PIXELS_FOR_ALL_THREADS = 20_000_000  # each thread has a decoder, with its reference frames
 
 

@@ -81,4 +81,5 @@ def cut_units(inputs: Iterable[tuple[int, float, int]], total_seconds: float, ma
 
 def threads_for(cut: Cut, total_seconds: float, workers: int) -> int:
     """A unit that is a large share of the job may decode its videos on several cores, or it would finish alone."""
-    return max(1, min(workers, _MOST_THREADS, math.ceil(8 * workers * cut.seconds / total_seconds)))
+    spare = workers > 1  # threads wait on each other for the GIL, so one more than the cores keeps those full
+    return max(1, min(workers + spare, _MOST_THREADS, math.ceil(8 * workers * cut.seconds / total_seconds)))

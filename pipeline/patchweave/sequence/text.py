@@ -7,7 +7,7 @@ from typing import Any
 from patchweave.errors import SampleError
 from patchweave.plan.overflow import TextPiece
 from patchweave.samples import Part, Text
-from patchweave.sequence.vocabulary import TIME_PIECES, Vocabulary
+from patchweave.sequence.vocabulary import Vocabulary, is_ordinary
 
 Offsets = list[tuple[int, int]]
 
@@ -43,7 +43,8 @@ class TextEncoder:
         self.tokenizer: Any = Tokenizer.from_str(vocabulary.tokenizer_json)
         self.tokenizer.encode_special_tokens = True
         added = self.tokenizer.get_added_tokens_decoder()
-        markers = {number for token, number in vocabulary.control_ids.items() if token not in TIME_PIECES}
+        ids = vocabulary.control_ids
+        markers = set(ids.values()) - {number for token, number in ids.items() if is_ordinary(token)}
         self.reserved = markers | {number for number, token in added.items() if token.special}
         self._unknown = self.tokenizer.token_to_id(vocabulary.special_tokens.get("unk_token", "<unk>"))
 

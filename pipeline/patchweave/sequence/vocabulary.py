@@ -31,6 +31,11 @@ class Vocabulary:
         return hashlib.sha256(self.tokenizer_json.encode()).hexdigest()
 
 
+def is_ordinary(marker: str) -> bool:
+    """Some markers are everyday text, which users' text may hold too."""
+    return marker in TIME_PIECES or marker.isspace()
+
+
 def load_vocabulary(reference: str, markers: Markers) -> Vocabulary:
     """A control token that the tokenizer lacks gets the next free id."""
     from tokenizers import Tokenizer
@@ -50,7 +55,7 @@ def load_vocabulary(reference: str, markers: Markers) -> Vocabulary:
 
     def id_of(token: str) -> int:
         ids = tokenizer.encode(token, add_special_tokens=False).ids
-        if tokenizer.token_to_id(token) is None and not (token in TIME_PIECES and len(ids) == 1):
+        if tokenizer.token_to_id(token) is None and not (is_ordinary(token) and len(ids) == 1):
             tokenizer.add_special_tokens([token])
         found = tokenizer.token_to_id(token)
         return int(ids[0] if found is None else found)

@@ -41,6 +41,7 @@ class _Sink:
             self._file.write(piece)
             if self.after_slice:
                 self.after_slice()
+                self.write_behind()
         self._size += len(view)
 
     def write_behind(self) -> None:

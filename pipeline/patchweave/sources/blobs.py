@@ -1,6 +1,7 @@
 """Reads the bytes that a blob points at. This runs in workers."""
 
 import contextlib
+import errno
 import gzip
 import io
 import json
@@ -18,6 +19,7 @@ from patchweave.sources.locate import decode_base64
 from patchweave.storage import files
 from patchweave.storage.streams import open_stream
 
+_DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 _PREFETCH_BYTES = 2**24
 _PREFETCH_TOTAL_BYTES = 2**27
 
@@ -35,7 +37,14 @@ def open_blob(blob: Blob) -> Iterator[IO[bytes]]:
             raise SampleError(f"cannot open it: {error.strerror}") from None
         except (OSError, EOFError, zlib.error) as error:
             raise StorageError(f"cannot read {blob.location}: {error}") from None
-        yield file
+        try:
+            yield file
+        except (SampleError, OSError) as error:
+            # Decoders cannot tell a failing disk or mount from bad bytes. FFmpeg's own errors have their own types.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if isinstance(cause, OSError) and type(cause).__module__ == "builtins" and cause.errno in _DISK_ERRORS:
+                raise StorageError(f"cannot read {blob.location}: {cause.strerror}") from None
+            raise
 
 
 def prefetched(samples: Sequence[Sample]) -> list[Sample]:

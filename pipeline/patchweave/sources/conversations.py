@@ -32,6 +32,9 @@ def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
     }
     messages = [lowered(message, "each turn") for message in _messages(fields)]
     contents = [message.get("content") if message.get("value") is None else message["value"] for message in messages]
+    for number, (message, content) in enumerate(zip(messages, contents, strict=True), 1):
+        if content is None and not message.get("tool_calls"):
+            raise SampleError(f"turn {number} has no content or value; it has {list(message)!r:.100}")
     # Where items are typed parts, or a chat format names no media at all, `<image>` is something that a person typed.
     typed = any(isinstance(content, list) for content in contents)
     placeholders = not typed and (any(listed.values()) or any("from" in message for message in messages))

@@ -12,7 +12,7 @@ from patchweave.samples import Media, Sample, Text, printable
 from patchweave.sources import captions, conversations, documents, native
 from patchweave.sources.fields import Fields, lowered
 from patchweave.sources.locate import Locator
-from patchweave.sources.text_files import NOT_TEXT, UNDECODED
+from patchweave.sources.text_files import NOT_TEXT, SURROGATE
 
 _READERS: dict[str, Callable[[Fields, Locator], list[Sample]]] = {
     "native": native.read_native,
@@ -84,7 +84,7 @@ def _derived_id(sample: Sample) -> str:
 
 def _checked(sample: Sample) -> Sample:
     texts = (part.text if isinstance(part, Text) else "" for part in sample.parts)
-    if any(map(UNDECODED.search, (*texts, sample.tools_json, *(turn.extra_json for turn in sample.turns)))):
+    if any(map(SURROGATE.search, (*texts, sample.tools_json, *(turn.extra_json for turn in sample.turns)))):
         raise SampleError(f"it {NOT_TEXT}")
     if not sample.parts:
         raise SampleError("it has neither text nor media")

@@ -22,7 +22,8 @@ from patchweave.storage.streams import open_stream
 Record = tuple[str, Any]  # where it is, and its value or a SampleError
 
 NOT_TEXT = "is not UTF-8 text; save it as UTF-8, or name its encoding with --encoding (utf-16, cp1252...)"
-UNDECODED = re.compile("[\0\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
+UNDECODED = re.compile("[\0\ud800-\udfff]")  # UTF-16 read as UTF-8 is full of zeros
 _HEADER_SEARCH_LINES = 30
 _CHUNK_CHARACTERS = 2**16
 

@@ -1,6 +1,7 @@
 """WebDataset tars: consecutive members with one key are a sample."""
 
 import functools
+import gzip
 import itertools
 import tarfile
 import zlib
@@ -9,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from patchweave.errors import SampleError
+from patchweave.errors import SampleError, StorageError
 from patchweave.options import Options
 from patchweave.samples import Blob, Media, Sample, printable
 from patchweave.sources.captions import caption_sample, refuse_failed_download
@@ -36,9 +37,11 @@ def _samples(file: Blob, options: Options) -> Iterator[Sample]:
         for key, members in itertools.groupby(_members(file, options), key=lambda member: member[0]):
             yield from _sample(file, key, list(members), options)
             last = f"sample {key}"
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         problem = f"{file.name}: the tar is truncated or damaged after {last} ({error}); download it again"
         yield Sample(file.name, file.name, problem=printable(problem))
+    except OSError as error:
+        raise StorageError(f"cannot read {file.location}: {error}") from None
 
 
 def _members(file: Blob, options: Options) -> Iterator[Member]:
