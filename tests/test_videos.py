@@ -130,6 +130,36 @@ def test_joined_recordings_play_one_after_the_other(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("shift", [0, 3])
+def test_a_stream_copy_that_starts_at_an_open_gop(encodings, shift, tmp_path):
+    (tmp_path / "in").mkdir()
+    for suffix in ("mkv", "mp4", "ts"):
+        cut = av.open(tmp_path / f"in/cut.{suffix}", "w", options={"avoid_negative_ts": "disabled"})
+        with av.open(encodings / "layers.mp4") as source, cut:
+            stream = cut.add_stream_from_template(source.streams.video[0])
+            packets = [packet for packet in source.demux(video=0) if packet.size]
+            first = next(i for i, p in enumerate(packets) if p.is_keyframe and packets[i + 1].pts < p.pts)
+            start = packets[first].pts + shift * packets[first].duration - (suffix == "ts") * 10**5
+            for packet in packets[first:]:
+                packet.pts, packet.dts, packet.stream = packet.pts - start, packet.dts - start, stream
+                cut.mux(packet)
+    every, few = (built(tmp_path / "in", tmp_path / str(fps), store="patches", fps=fps) for fps in ("all", 0.5))
+    for sample, sparse in zip(every, few, strict=True):
+        with av.open(tmp_path / "in" / sample.id) as container:
+            shown = numbers_of(np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]))
+        assert numbers_of(sample.media[0].pixels()) == shown and numbers_of(sparse.media[0].pixels()) == shown[::50]
+    assert len(every) == 3
+
+
+def test_an_avi_written_to_a_pipe_has_placeholder_counts(tmp_path):
+    path = video(tmp_path / "a.avi", 20, codec="mpeg4")
+    data = bytearray(path.read_bytes())
+    length = data.index(b"strh") + 40
+    data[4:8], data[length : length + 4] = b"\xff" * 4, (2**30).to_bytes(4, "little")
+    path.write_bytes(data)
+    assert numbers_of(built(path, tmp_path / "out", store="patches")[0].media[0].pixels()) == [0, 10]
+
+
 def test_cut_and_damaged_videos_are_never_taken_for_whole(encodings, tmp_path):
     (tmp_path / "in").mkdir()
     shutil.copy(encodings / "h264.mkv", tmp_path / "in/whole.mkv")

@@ -68,13 +68,14 @@ def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmen
 
 
 def read_packets(packets: Iterable[Any], stream: Any, limits: Options) -> Packets:
-    codec = stream.codec_context.name
+    codec, is_matroska = stream.codec_context.name, stream.container.format.name.startswith("matroska")
     columns = array.array("q")
     previous, has_empty_frames = None, False
     for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, packets):
         pts, dts = packet.pts, packet.dts
         # VP8 carries references that are never shown as packets of their own.
         hidden = packet.is_discard or (codec == "vp8" and not memoryview(packet)[0] & 0x10)
+        hidden |= pts is None and is_matroska  # which cannot give a time before its start
         times = (NO_TIME if pts is None else pts, NO_TIME if dts is None else dts, packet.duration or 0)
         columns.extend((*times, packet.is_keyframe, hidden))
         if codec == "mpeg4" and packet.size <= 8:
@@ -90,7 +91,7 @@ def read_packets(packets: Iterable[Any], stream: Any, limits: Options) -> Packet
 def from_packets(packets: Packets, stream: Any, times_are_true: bool) -> Timeline:
     if not len(packets.pts):
         raise SampleError("it has no frame that can be decoded")
-    if times_are_true and packets.pts.min() > NO_TIME:
+    if times_are_true and packets.pts[packets.is_key | ~packets.is_hidden].min() > NO_TIME:
         last_duration = int(packets.durations[packets.pts.argmax()])
         timeline = _timed(packets.pts, packets.is_key, packets.is_hidden, None, last_duration)
         # Joined recordings restart their clocks, which shows as keyframes out of order.

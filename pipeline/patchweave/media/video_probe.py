@@ -26,7 +26,7 @@ from patchweave.samples import Media
 
 _TRIAL_PACKETS = 8
 _SECONDS_WORTH_A_SEEK = 15
-_coded_pictures: dict[bytes, "_Picture"] = {}  # by parameter sets, of which a dataset has few
+_coded_pictures: dict[object, "_Picture"] = {}  # by parameter sets, of which a dataset has few
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, sampl
     with containers.open_container(file, limits.max_video_pixels) as container:
         stream = containers.main_stream(container)
         containers.refuse_large(stream.width, stream.height, limits)
-        if container.format.name not in ("mpegts", "mpeg"):  # whose durations are guesses
+        if _has_true_times(container):  # the others' durations are guesses or placeholders
             declared = stream.duration * stream.time_base if stream.duration else (container.duration or 0) / 1e6
             containers.refuse_long(stream.frames, float(declared), limits)
         timeline: Timeline | None
@@ -64,7 +64,8 @@ def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, sampl
         else:
             picture, matrix, timeline = _read_stream(container, stream, media, limits, samplings)
         containers.refuse_large(picture.width, picture.height, limits)
-        timeline = timeline or _decoded_timeline(file, stream.index, limits)
+        if timeline is None or (timeline.counted and _has_true_times(container)):  # and yet they made no sense
+            timeline = _decoded_timeline(file, stream.index, limits)
         orientation = _orientation(matrix)
         aspect = stream.sample_aspect_ratio or picture.pixel_aspect or 1
         width, height = orientation.sides(round(picture.width * aspect), picture.height)
@@ -73,6 +74,10 @@ def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, sampl
         facts = _facts(timeline, stream, width, height)
         containers.refuse_long(len(facts.ticks), float(facts.duration), limits)
         return Video(facts, timeline, stream.index, orientation)
+
+
+def _has_true_times(container: Any) -> bool:
+    return bool(container.format.name.startswith(("mov", "matroska")))
 
 
 def _facts(timeline: Timeline, stream: Any, width: int = 1, height: int = 1) -> VideoFacts:
@@ -109,14 +114,15 @@ def _coded_picture(stream: Any, packet: Any, limits: Options) -> _Picture:
         return _decoded_picture(header, packet, limits.max_video_pixels) or stated
     if header.name not in ("h264", "hevc") or not header.extradata:
         return stated
-    if header.extradata not in _coded_pictures:
+    key = (header.extradata, stated)
+    if key not in _coded_pictures:
         if len(_coded_pictures) > 1000:
             _coded_pictures.clear()
         # The decoder reads the parameter sets, and then gives up for want of room for a frame.
         if (picture := _decoded_picture(header, packet, max_pixels=1)) is None:
             return stated
-        _coded_pictures[header.extradata] = picture
-    return _coded_pictures[header.extradata]
+        _coded_pictures[key] = picture
+    return _coded_pictures[key]
 
 
 def _decoded_picture(header: Any, packet: Any, max_pixels: int) -> _Picture | None:
