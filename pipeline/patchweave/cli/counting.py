@@ -83,6 +83,7 @@ def _print_one(count: "Count", results: Iterator["Counted"], as_json: bool) -> b
 
 def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
     from patchweave.report.statistics import disk_bytes, gather
+    from patchweave.report.terminal import print_statistics
     from patchweave.run.tasks import keep_pandas_out
     from patchweave.shards.schema import budget_table
 
@@ -96,8 +97,6 @@ def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> 
         ]
         print_json({"inputs": count.inputs, "models": summaries, "other_files": count.other_files})
     else:
-        from patchweave.report.terminal import print_statistics
-
         print_statistics(models, count.profiles, count.other_files)
     return any(model.statuses["rejected"] < model.inputs for model in models)
 

@@ -1,5 +1,7 @@
 """The commands. Results go to stdout and everything else to stderr; 1 means failed and 2 wrong usage."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Any
@@ -104,6 +106,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    atexit.register(gc.freeze)  # the collection at exit takes a tenth of a short command's time
     try:
         patchweave(standalone_mode=False)
     except click.ClickException as error:

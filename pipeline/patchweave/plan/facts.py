@@ -16,7 +16,7 @@ class ImageFacts:
     height: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class VideoFacts:
     width: int
     height: int
@@ -26,7 +26,7 @@ class VideoFacts:
     keyframes: Integers | None = None  # indices into `ticks`; None if every frame costs the same
     has_audio: bool = False
 
-    @property
+    @functools.cached_property
     def duration(self) -> Fraction:
         return self.end_tick * self.tick_seconds
 

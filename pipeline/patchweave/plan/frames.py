@@ -83,17 +83,18 @@ def average_rate(facts: VideoFacts, span: Span) -> float:
     return float((stop - first) / ((end_tick - int(facts.ticks[first])) * facts.tick_seconds))
 
 
-def _rounding(tick_seconds: Fraction) -> Fraction:
+def _rounding(tick: Fraction) -> Fraction:
     """Matroska stores 2/3 s as 0.667. Without this allowance that frame would be late for its own time."""
-    return tick_seconds / 2 if tick_seconds <= Fraction(1, 1000) else Fraction(0)
+    is_fine = 1000 * tick.numerator <= tick.denominator
+    return Fraction(tick.numerator if is_fine else 0, 2 * tick.denominator)
 
 
 def _on_screen(facts: VideoFacts, start: Fraction, interval: Fraction, count: int) -> Integers:
-    origin = (start + _rounding(facts.tick_seconds)) / facts.tick_seconds
-    step = interval / facts.tick_seconds
-    # Python's integers, because the products can pass 64 bits.
-    scale = origin.denominator * step.denominator
-    base, stride = int(origin * scale), int(step * scale)
+    # On a common denominator and in Python's integers, because the products can pass 64 bits.
+    origin = start + _rounding(tick := facts.tick_seconds)
+    base = origin.numerator * interval.denominator * tick.denominator
+    stride = interval.numerator * origin.denominator * tick.denominator
+    scale = origin.denominator * interval.denominator * tick.numerator
     ticks = np.fromiter(((base + index * stride) // scale for index in range(count)), np.int64, count)
     return np.searchsorted(facts.ticks, ticks, side="right") - 1
 
@@ -108,7 +109,7 @@ def _by_time(
         passed = np.ceil(edges - float((span.start + _rounding(facts.tick_seconds)) / interval) - 1e-9)
         return first + np.flatnonzero(np.diff(passed.clip(max=count), prepend=0) > 0)
     if by_rate:
-        return np.unique(_on_screen(facts, span.start, interval, count))
+        return np.array(sorted(set(_on_screen(facts, span.start, interval, count).tolist())), np.int64)
     if count >= stop - first:
         return np.arange(first, stop)
     # A count is a promise, so a frame that stays on screen for long gives way to its neighbours.

@@ -121,6 +121,18 @@ def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
     noted = rows.filter(
         pc.and_(pc.not_equal(rows["reason"], ""), pc.is_in(rows["status"], pa.array(["ok", "dropped", "rejected"])))
     )
+    if len(noted):
+        _add_causes(statistics, noted)
+    readable = lengths > 0
+    return (
+        lengths[readable],
+        view(rows["video_seconds"], np.float64)[readable],
+        np.repeat(kept // parts.clip(1), parts.clip(0)),
+    )
+
+
+def _add_causes(statistics: Statistics, noted: Any) -> None:
+    """Reasons are of one cause if they differ only in names and numbers."""
     kinds = pc.replace_substring_regex(
         pc.replace_substring_regex(noted["reason"], _PLACES.pattern, ""), _PARTICULARS.pattern, ""
     )
@@ -135,12 +147,6 @@ def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
             sample_id, reason = (noted[name][group["row_min"]].as_py() for name in ("id", "reason"))
             statistics.causes[key] = Cause(group["status"], sample_id, _PLACES.sub("", reason))
         statistics.causes[key].count += group["row_count"]
-    readable = lengths > 0
-    return (
-        lengths[readable],
-        view(rows["video_seconds"], np.float64)[readable],
-        np.repeat(kept // parts.clip(1), parts.clip(0)),
-    )
 
 
 def disk_bytes(statistics: Statistics, profile: Profile) -> dict[str, int]:

@@ -88,8 +88,13 @@ class Pool:
         """Results in order."""
         order: deque[Task] = deque()
         ready: dict[int, Any] = {}
-        noted = (task for task in tasks if not order.append(task))  # type: ignore[func-returns-value]
-        for task, result in self._run(noted, lambda *_: None, lambda: len(ready) < 4 * self.workers):
+
+        def noted() -> Iterator[Task]:
+            for task in tasks:
+                order.append(task)
+                yield task
+
+        for task, result in self._run(noted(), lambda *_: None, lambda: len(ready) < 4 * self.workers):
             ready[id(task)] = result
             while order and id(order[0]) in ready:
                 yield ready.pop(id(order.popleft()))

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import pickle
 import pkgutil
@@ -79,6 +80,7 @@ def prepare_worker(preload: tuple[str, ...]) -> None:
         pkgutil.resolve_name(module)
     if "pyarrow" in sys.modules:
         keep_pandas_out()
+    gc.freeze()  # or every full collection walks all that was imported
 
 
 def keep_pandas_out() -> None:
