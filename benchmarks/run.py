@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import subprocess
@@ -58,7 +59,7 @@ def figures(results):
             [
                 race.title,
                 f"{ours:.1f} s",
-                f"{ratio:.2f}x",
+                f"{math.floor(100 * ratio) / 100:.2f}x",
                 f"{race.target:g}x {verdict(ratio >= race.target)}",
                 *distances,
             ]

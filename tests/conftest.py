@@ -35,6 +35,6 @@ def ray_sized_photos(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("many")
     originals = [noise(folder / f"{index:04}.jpg", (900, 700), index) for index in range(8)]
-    for index in range(8, 2200):
+    for index in range(8, 6500):
         os.link(originals[index % 8], folder / f"{index:04}.jpg")
     return folder

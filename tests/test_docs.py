@@ -87,4 +87,4 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
             path = page.parent / target if target else page
-            assert path.exists() and (not heading or f"# {heading.replace('-', ' ')}\n" in path.read_text().lower())
+            assert path.exists() and (not heading or f"#-{heading}\n" in re.sub(",? ", "-", path.read_text().lower()))

@@ -88,7 +88,7 @@ def test_inputs_added_during_an_interruption_do_not_undo_finished_units(ray_size
         wait_for(lambda: receipts(tmp_path / "out"))
     noise(source / "+first.jpg", (60, 40))
     summary = patchweave.build(source, tmp_path / "out", store="patches", size=32)
-    assert summary.unchanged > 0 and summary.unchanged + summary.processed == summary.samples == 2201
+    assert summary.unchanged > 0 and summary.unchanged + summary.processed == summary.samples == 6501
     assert patchweave.verify(tmp_path / "out").problems == []
 
 
