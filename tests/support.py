@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -32,6 +33,13 @@ def need(found, what):
     if not found:
         (pytest.fail if os.environ.get("PATCHWEAVE_REQUIRE_ALL") else pytest.skip)(f"{what} is not installed")
     return found
+
+
+def own_network():
+    """A prefix that leaves a command only loopback, so that nothing it listens on or calls can be reached."""
+    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    return need(works and prefix, "a network namespace (unshare, ip)")
 
 
 def run(*arguments, status=0, **more):

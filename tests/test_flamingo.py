@@ -4,13 +4,14 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import flamingo_shapes
 import patchweave
 import train_flamingo
 from patchweave.loading.pytorch import to_torch
 from services import free_ports
-from support import ROOT
+from support import ROOT, own_network
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +35,20 @@ def test_it_learns_colours_through_the_attachment(tmp_path):
 
 
 def test_two_ranks_resumed_as_one_train_as_an_unbroken_run(shapes, tmp_path):
+    AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")  # fills the cache
+    offline = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}  # torchrun listens on every interface that it has
+
     def losses(launcher, checkpoint, steps):
         arguments = [shapes, shapes, "--loss-weights", 1, 0.2, "--context", 16, "--batch-size", 4, "--steps", steps]
-        command = [*launcher, ROOT / "jobs/train_flamingo.py", *arguments, "--checkpoint", tmp_path / checkpoint]
-        output = subprocess.check_output(
-            list(map(str, command)), text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        )
+        command = [
+            *own_network(),
+            *launcher,
+            ROOT / "jobs/train_flamingo.py",
+            *arguments,
+            "--checkpoint",
+            tmp_path / checkpoint,
+        ]
+        output = subprocess.check_output(list(map(str, command)), text=True, env=os.environ | offline)
         return [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
 
     torchrun = [

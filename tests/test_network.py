@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from support import COMMAND, need
+from support import COMMAND, need, own_network
 
 # Our own switches must be enough, so the ones that the test suite sets are left out.
 BARE = {
@@ -13,10 +13,6 @@ BARE = {
 
 
 def test_a_default_build_binds_and_connects_to_loopback_only(ray_sized_photos, tmp_path):
-    # In a network of its own where that can be had, so that a regression could reach nothing.
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        isolated = need(None, "a network namespace (unshare, ip)")
     trace = [
         need(shutil.which("strace"), "strace"),
         "-f",
@@ -27,7 +23,9 @@ def test_a_default_build_binds_and_connects_to_loopback_only(ray_sized_photos, t
         tmp_path / "trace",
     ]
     build = [*COMMAND, "build", ray_sized_photos, "-o", tmp_path / "out", "--size", "32", "--workers", "2", "--json"]
-    assert '"used_ray": true' in subprocess.check_output([*isolated, *trace, *build], env=BARE, text=True, timeout=300)
+    assert '"used_ray": true' in subprocess.check_output(
+        [*own_network(), *trace, *build], env=BARE, text=True, timeout=300
+    )
     calls = re.findall(
         r'(bind|connect|sendto)\(.*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"',
         (tmp_path / "trace").read_text(),
