@@ -281,3 +281,10 @@ def test_what_a_folder_skips(folder):
     for _ in range(2):  # the output, inside its own source, is not an input the second time
         summary = patchweave.build(folder, folder / "out", **SMALL)
         assert (summary.totals.statuses, summary.other_files) == ({"ok": 2, "rejected": 2}, {".pdf": 1, ".txt": 1})
+
+
+def test_a_file_named_alone_gets_the_caption_that_its_folder_would_give_it(tmp_path):
+    for stem, colour in (("A", "red"), ("a", "blue")):
+        flat(tmp_path / f"in/{stem}.png", colour), write(tmp_path / f"in/{stem}.txt", colour)
+    for number, source in enumerate((tmp_path / "in", sorted(tmp_path.glob("in/*.png")))):
+        assert contents(built(source, tmp_path / str(number), **SMALL)) == ["[red]red", "[blue]blue"]

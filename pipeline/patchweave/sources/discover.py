@@ -15,7 +15,7 @@ from patchweave.samples import Blob, Media, Sample, blobs_of
 from patchweave.sources import text_files
 from patchweave.sources.captions import is_header
 from patchweave.sources.coco import is_coco, read_coco
-from patchweave.sources.folder import Folder, file_sample, read_media_files, walk
+from patchweave.sources.folder import Folder, caption_finder, file_sample, read_media_files, walk
 from patchweave.sources.listing import Listing
 from patchweave.sources.locate import Locator
 from patchweave.sources.names import is_tar, kind_of, table_suffix
@@ -57,7 +57,7 @@ def _stat(location: str) -> files.Entry | None:
 def read_sources(sources: Sequence[str], options: Options, others: Counter[str]) -> Iterator[tuple[str, Found]]:
     """Each source's samples, with the place that their ids are relative to."""
     locator = Locator("", options)
-    siblings = functools.lru_cache(maxsize=8)(lambda folder: _caption_names(folder, locator))
+    captions_in = functools.lru_cache(maxsize=8)(lambda folder: caption_finder(locator.names_in(folder or "/")))
     for source in sources:
         entry = _stat(source)
         folder, _, name = source.rpartition("/")
@@ -66,18 +66,10 @@ def read_sources(sources: Sequence[str], options: Options, others: Counter[str])
         elif entry.is_folder:
             yield source, _read_folder(source, locator, others)
         elif kind := kind_of(name):
-            here = Folder(folder, "", [])
-            caption = next(filter(None, map(siblings(folder).get, (name.lower(), name.lower().rpartition(".")[0]))), "")
-            sample = file_sample(
-                kind, here.blob(name, locator), here.blob(caption, locator) if caption else None, locator
-            )
+            sample = file_sample(kind, Folder(folder, "", []), name, captions_in(folder)(name), locator)
             yield folder, iter([sample])
         else:
             yield source, read_file(Folder(folder, "", []).blob(name, locator), options)
-
-
-def _caption_names(folder: str, locator: Locator) -> dict[str, str]:
-    return {name[:-4].lower(): name for name in locator.names_in(folder or "/") if name.lower().endswith(".txt")}
 
 
 def read_file(file: Blob, options: Options) -> Found:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -58,25 +58,38 @@ def read_media_files(
     if folder.problem:
         name = printable(folder.prefix or folder.location)
         yield Sample(name, name, problem=f"{name}: {folder.problem}")
-    captions = {name[:-4]: name for name in folder.names if name.lower().endswith(".txt")}
-    by_case = {stem.lower(): name for stem, name in captions.items()}
-    unused = set(captions.values())
+    caption_of = caption_finder(folder.names)
+    unused = set(filter(_is_caption, folder.names))
     for name in filter(wanted, folder.names):
         if kind := kind_of(name):
-            stems = (name, name.rpartition(".")[0])
-            caption = next(filter(None, (captions.get(s) or by_case.get(s.lower()) for s in stems)), None)
+            caption = caption_of(name)
             unused.discard(caption)
-            yield file_sample(
-                kind, folder.blob(name, locator), folder.blob(caption, locator) if caption else None, locator
-            )
-        elif name[:-4] not in captions or captions[name[:-4]] != name:
+            yield file_sample(kind, folder, name, caption, locator)
+        elif not _is_caption(name):
             others[os.path.splitext(name)[1].lower() or "no extension"] += 1
     others.update(".txt" for _ in filter(wanted, unused))
 
 
-def file_sample(kind: Kind, blob: Blob, caption_file: Blob | None, locator: Locator) -> Sample:
-    caption = None
-    if caption_file is not None:
+def caption_finder(names: Iterable[str]) -> Callable[[str], str | None]:
+    """From a media file's name to its caption file among `names`. A match in the same letter case comes first."""
+    exact = {name[:-4]: name for name in filter(_is_caption, names)}
+    any_case = {stem.lower(): name for stem, name in exact.items()}
+
+    def caption_of(name: str) -> str | None:
+        stems = (name, name.rpartition(".")[0])
+        return next(filter(None, (exact.get(stem) or any_case.get(stem.lower()) for stem in stems)), None)
+
+    return caption_of
+
+
+def _is_caption(name: str) -> bool:
+    return name.lower().endswith(".txt")
+
+
+def file_sample(kind: Kind, folder: Folder, name: str, caption_name: str | None, locator: Locator) -> Sample:
+    blob, caption = folder.blob(name, locator), None
+    if caption_name is not None:
+        caption_file = folder.blob(caption_name, locator)
         caption, problem = _read_caption(caption_file, locator)
         if problem:
             return Sample(blob.name, blob.name, problem=f"{caption_file.name}: {problem}")
