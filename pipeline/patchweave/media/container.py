@@ -24,7 +24,7 @@ def open_container(file: IO[bytes], max_pixels: int) -> Iterator[Any]:
     head = file.read(HEAD_BYTES)
     file.seek(0)
     # Opening normally reads and decodes packets to learn about each stream. An MP4's header has already said it all.
-    name, probing = ("mov", _NO_PROBING) if is_mp4(head) else (None, {"max_pixels": str(min(max_pixels, 2**31 - 1))})
+    name, probing = ("mov", _NO_PROBING) if is_mp4(head) else (None, _pixel_limit(max_pixels))
     try:
         container = av.open(_Nameless(file), "r", name, probing, _SEALED, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError):
@@ -64,8 +64,12 @@ def main_stream(container: Any) -> Any:
 
 def limited(decoder: Any, max_pixels: int) -> Any:
     decoder.thread_count = 1  # the job is already spread over every core
-    decoder.options = {"max_pixels": str(min(max_pixels, 2**31 - 1))}
+    decoder.options = _pixel_limit(max_pixels)
     return decoder
+
+
+def _pixel_limit(max_pixels: int) -> dict[str, str]:
+    return {"max_pixels": str(min(max_pixels, 2**31 - 1))}  # the most that FFmpeg's option takes
 
 
 def packets_of(container: Any, stream: Any) -> Iterator[Any]:

@@ -12,7 +12,3 @@ class Progress:
 
 
 OnProgress = Callable[[Progress], None]
-
-
-def ignore_progress(_: Progress) -> None:
-    pass
