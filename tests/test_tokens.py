@@ -71,6 +71,44 @@ def test_tokens_match_the_embedding_module(family, size, photos, tmp_path):
             assert np.abs(np.moveaxis(np.asarray(own, int), 0, 2) - pixels).max() <= 2
 
 
+@pytest.mark.parametrize("family", ["vit", "dinov2", "siglip"])
+def test_every_token_is_accurate_whatever_its_patch_shows(family, tmp_path):
+    """ViT skips a product for most patches. Fine, saturated patterns need it, and also give the largest sums."""
+    name, model, processor = reference(family, tmp_path)
+    random, (y, x) = np.random.default_rng(0), np.indices((224, 224, 1))[:2]
+    smooth, static = np.asarray(noise_image((224, 224))), random.integers(0, 256, (224, 224, 3))
+    pictures = [
+        smooth,
+        np.where((x + y) % 2, (255, 0, 255), (0, 255, 0)),
+        np.where(x % 2, (255, 0, 0), (0, 255, 255)),
+        255 * (static > 127),
+        np.where((x // 16 + y // 16) % 3, smooth, static),
+        128 + (static - 128) * x // 223,  # every strength of grain, so that some patches lie at the threshold
+    ]
+    (tmp_path / "in").mkdir()
+    for index, picture in enumerate(pictures):
+        Image.fromarray(np.uint8(picture)).save(tmp_path / f"in/{index}.png")
+    tokens = built(tmp_path / "in", tmp_path / "tokens", weights=name)
+    for sample, plain in zip(
+        tokens, built(tmp_path / "in", tmp_path / "p", weights=name, store="patches"), strict=True
+    ):
+        values = processor(plain.media[0].pixels()[0], do_resize=False, do_center_crop=False, return_tensors="pt")
+        expected = embedded(model, values["pixel_values"], len(sample.media[0].tokens))
+        assert max(map(relative_error, sample.media[0].tokens, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("rank", [0, 1, 20, 192])
+def test_weights_of_any_rank_are_accurate(rank, photos, tmp_path):
+    torch.manual_seed(rank)
+    kernel, bias = (torch.randn(200, rank) @ torch.randn(rank, 192) / 50).reshape(200, 3, 8, 8), torch.randn(200)
+    weights = {"patch_embed.proj.weight": kernel, "patch_embed.proj.bias": bias, "pos_embed": torch.zeros(1, 784, 200)}
+    save_file(weights, tmp_path / "w.safetensors")
+    (item,) = built(photos / "static.png", tmp_path / "out", weights=tmp_path / "w.safetensors")[0].media
+    values = torch.tensor(np.asarray(Image.open(photos / "static.png")) / 127.5 - 1).float().permute(2, 0, 1)
+    expected = torch.conv2d(values, kernel, bias, stride=8).flatten(1).T
+    assert max(map(relative_error, item.tokens, expected)) < 1e-3
+
+
 def test_jpegs_through_the_whole_path(tmp_path):
     _, model, processor = reference("vit", tmp_path)
     for index, size in enumerate([(500, 375), (1001, 1403), (4000, 3000)]):

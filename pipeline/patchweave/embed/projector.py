@@ -1,27 +1,27 @@
-"""`patch @ W + bias + position`, as two 8-bit products.
+"""`patch @ W + bias + position`, through 8-bit products.
 
-Normalisation is folded into the weights, so pixels enter as exact uint8. The weights are a coarse plane and a fine
-one for what that leaves over, which together err about as much as rounding the result to float16.
+Normalisation is folded into the weights, so pixels enter as exact uint8.
 """
 
 import functools
-import os
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave.embed.graph import projection_model
+from patchweave.embed import graph
 from patchweave.embed.patches import Bytes
+from patchweave.embed.planes import Planes, Shortcut, split
 from patchweave.embed.positions import positions_for
 from patchweave.embed.weights import Embedding, Floats
 from patchweave.errors import UsageError
 from patchweave.plan.profile import Patching
 
-# Without VNNI, x86 adds two products in 16 bits, and 2 * 255 * 64 is the most that cannot saturate.
-_PLANE_LIMIT = 64
+_TOLERANCE = 5e-4  # of a token's length: half of the promised error, because the probe only estimates it
 _CHUNK_PATCHES = 256  # keeps the float32 intermediates in cache
 _CACHED_PATCHES = 1024
+
+_Step = Callable[[Bytes, Floats], NDArray[np.float16]]  # from patches, and their bias and positions
 
 
 def refuse_overflow(embedding: Embedding, patching: Patching) -> None:
@@ -37,43 +37,50 @@ class Projector:
     """Safe to call from several threads."""
 
     def __init__(self, embedding: Embedding, patching: Patching) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime
+        mean, std = (np.tile(value, patching.patch_length // 3) for value in (patching.mean, patching.std))
+        weights = embedding.matrix / (255.0 * std[:, None])
+        bias = (embedding.bias + (graph.CENTRE - 255 * mean) @ weights).astype(np.float32)
+        planes = split(weights)
+        self._step = _both_planes(planes) if planes.shortcut is None else _fine_where_needed(planes, planes.shortcut)
 
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = settings.inter_op_num_threads = 1
-        settings.log_severity_level = 3
-        model = projection_model(_planes(embedding, patching))
-        self._session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
-        self._positions = functools.partial(positions_for, embedding, merge=patching.merge)
-        self._small_positions = functools.lru_cache(maxsize=32)(self._positions)
-        self._large_positions = functools.lru_cache(maxsize=1)(self._positions)
+        def offsets(rows: int, columns: int) -> Floats:
+            positions = positions_for(embedding, rows, columns, patching.merge)
+            return np.broadcast_to(bias, (rows * columns, len(bias))) if positions is None else positions + bias
+
+        self._small_offsets = functools.lru_cache(maxsize=32)(offsets)
+        self._large_offsets = functools.lru_cache(maxsize=1)(offsets)
 
     def project(self, patches: Bytes, rows: int, columns: int) -> NDArray[np.float16]:
         """One time step of channels-last patches."""
-        positions = (self._small_positions if len(patches) <= _CACHED_PATCHES else self._large_positions)(rows, columns)
-        chunks = []
-        for start in range(0, len(patches), _CHUNK_PATCHES):
-            part = slice(start, start + _CHUNK_PATCHES)
-            added: Floats = np.zeros(1, np.float32) if positions is None else positions[part]
-            chunks += self._session.run(None, {"patches": patches[part], "positions": added})
-        return np.asarray(chunks[0] if len(chunks) == 1 else np.concatenate(chunks))
+        offsets = (self._small_offsets if len(patches) <= _CACHED_PATCHES else self._large_offsets)(rows, columns)
+        parts = (slice(start, start + _CHUNK_PATCHES) for start in range(0, len(patches), _CHUNK_PATCHES))
+        chunks = [self._step(patches[part], offsets[part]) for part in parts]
+        return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
 
-def _planes(embedding: Embedding, patching: Patching) -> dict[str, NDArray[Any]]:
-    mean, std = (np.tile(value, patching.patch_length // 3)[:, None] for value in (patching.mean, patching.std))
-    weights = embedding.matrix / (255 * std)
-    scale = (np.abs(weights).max(axis=0) / _PLANE_LIMIT).clip(1e-30).astype(np.float32)
-    steps = weights / scale
-    coarse = steps.round()
-    fine = ((steps - coarse) * 2 * _PLANE_LIMIT).round()
-    # The mean leaves through the rounded weights, so that their error meets centred pixels and not raw ones.
-    bias = embedding.bias - (255 * mean * (coarse + fine / (2 * _PLANE_LIMIT))).sum(axis=0) * scale
-    return {
-        "coarse": coarse.astype(np.int8),
-        "fine": fine.astype(np.int8),
-        "coarse_scale": scale,
-        "fine_scale": scale / np.float32(2 * _PLANE_LIMIT),
-        "bias": bias.astype(np.float32),
-        "one": np.ones(1, np.float32),
-    }
+def _both_planes(planes: Planes) -> _Step:
+    products = graph.product("coarse", planes.coarse), graph.product("fine", planes.fine)
+    run = graph.compiled((*products, graph.node("sum", "Sum", "coarse", "fine", "offsets")))
+    return lambda patches, offsets: run(patches, offsets)[0]
+
+
+def _fine_where_needed(planes: Planes, shortcut: Shortcut) -> _Step:
+    nodes = (
+        graph.product("coordinates", shortcut.basis),
+        graph.constant("mix", shortcut.mix),
+        graph.node("mixed", "Gemm", "coordinates", "mix", "offsets"),
+        graph.product("coarse", planes.coarse),
+        graph.node("sum", "Add", "mixed", "coarse"),
+        graph.product("probe", shortcut.probe),
+    )
+    rough = graph.compiled(nodes, "sum", "probe")
+    refine = graph.compiled((graph.product("fine", planes.fine), graph.node("sum", "Add", "fine", "offsets")))
+
+    def step(patches: Bytes, offsets: Floats) -> NDArray[np.float16]:
+        tokens, sums, probe = rough(patches, offsets)
+        (unsure,) = np.nonzero(np.vecdot(probe, probe) > _TOLERANCE**2 * np.vecdot(sums, sums))
+        if len(unsure):
+            tokens[unsure] = refine(patches[unsure], sums[unsure])[0]
+        return tokens
+
+    return step
