@@ -129,6 +129,21 @@ def test_bad_files_are_rejected_with_their_cause(dataset, name, cause):
     assert row["status"] == "rejected" and cause in row["reason"].removeprefix(name)
 
 
+@pytest.mark.parametrize("kind", ["RGB", "opaque", "one clear pixel", "translucent", "no end marker"])
+def test_pngs_have_exactly_the_pixels_that_pillow_shows(kind, tmp_path):
+    values = np.random.default_rng(0).integers(0, 256, (32, 32, 4), np.uint8)
+    if kind != "translucent":
+        values[..., 3] = 255
+        values[20, 7, 3] = 0 if kind == "one clear pixel" else 255
+    image, path = Image.fromarray(values), tmp_path / "a.png"
+    (image.convert("RGB") if kind == "RGB" else image).save(path)
+    if kind == "no end marker":
+        path.write_bytes(path.read_bytes()[:-12])
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    pixels = built(path, tmp_path / "out", store="patches", size=32)[0].media[0].pixels()[0]
+    assert np.array_equal(pixels, expected)
+
+
 def test_cropping_a_turned_image_takes_the_same_pixels_as_turning_it_first(tmp_path):
     (tmp_path / "in").mkdir()
     for orientation in UNDO:

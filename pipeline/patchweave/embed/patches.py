@@ -20,15 +20,18 @@ def patchify(frames: Sequence[Pixels], patching: Patching, order: PatchOrder) ->
     """
     side, merge = patching.patch, patching.merge
     rows, columns = frames[0].shape[0] // side, frames[0].shape[1] // side
-    planes = 3 if order == "channels-first" else 1
-    line = np.dtype((np.void, 3 * side // planes))  # copying a patch's line as one element is several times faster
-    patches = np.empty((rows // merge, columns // merge, merge, merge, planes, patching.temporal, side), line)
+    line = np.dtype((np.void, 3 * side))  # copying a patch's line as one element is several times faster
+    lines = np.empty((rows // merge, columns // merge, merge, merge, len(frames), side), line)
     for index, frame in enumerate(frames):
-        source = np.ascontiguousarray(frame.transpose(2, 0, 1) if planes == 3 else frame).reshape(-1).view(line)
-        blocks = source.reshape(planes, rows // merge, merge, side, columns // merge, merge)
-        stop = index + 1 if index + 1 < len(frames) else None
-        patches[..., index:stop, :] = blocks.transpose(1, 4, 2, 5, 0, 3)[..., None, :]
-    return patches.reshape(rows * columns, -1).view(np.uint8)
+        source = np.ascontiguousarray(frame).reshape(-1).view(line)
+        blocks = source.reshape(rows // merge, merge, side, columns // merge, merge)
+        lines[..., index, :] = blocks.transpose(0, 3, 1, 4, 2)
+    planes = 3 if order == "channels-first" else 1
+    patches = np.ascontiguousarray(lines.view(np.uint8).reshape(rows * columns, -1, planes).swapaxes(1, 2))
+    if missing := patching.temporal - len(frames):
+        copies = [1] * (len(frames) - 1) + [1 + missing]
+        patches = patches.reshape(rows * columns, planes, len(frames), -1).repeat(copies, axis=2)
+    return patches.reshape(rows * columns, -1)
 
 
 def unpatchify(patches: Bytes, grid: tuple[int, int, int], patching: Patching) -> Bytes:

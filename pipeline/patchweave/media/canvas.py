@@ -1,5 +1,6 @@
 """From a stored picture to the upright, placed pixels that become patches."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class Canvas:
         return pixels
 
 
+@functools.lru_cache(maxsize=1024)
 def canvas_for(patching: Patching, rows: int, columns: int, placement: Placement) -> Canvas:
     fill = tuple(min(255, max(0, round(255 * mean))) for mean in patching.mean)
     return Canvas(columns * patching.patch, rows * patching.patch, placement, patching.filter, fill)

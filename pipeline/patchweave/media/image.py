@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import cykooz_resizer as simd
+import kornia_rs
 import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
@@ -16,7 +17,6 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 from patchweave.errors import PatchweaveError, SampleError
 from patchweave.media import colour
 from patchweave.media.canvas import Canvas, Orientation, Pixels
-from patchweave.media.container import limited
 from patchweave.media.signatures import HEAD_BYTES, why_unreadable
 from patchweave.plan.facts import ImageFacts
 
@@ -34,6 +34,7 @@ _EXIF_ORIENTATIONS = {
 }
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3", "box": "box"}
 _QUICK_PNG_PIXELS = 2**24  # the quick path holds three copies of the picture, and Pillow one
+_OPAQUE = 0xFF000000  # RGBA as one number. Screenshots have an alpha channel and do not use it.
 _MISSING_PIXELS = re.compile(r"(?i)premature end|bad huffman|bad arithmetic|instead of RST")
 
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
@@ -45,7 +46,7 @@ class ImageHeader:
     orientation: Orientation
     icc: bytes | None
     format: str
-    is_plain: bool  # an opaque JPEG or PNG that needs none of Pillow's conversions
+    plain_mode: str | None  # of a JPEG or PNG that needs none of Pillow's conversions
 
 
 @contextlib.contextmanager
@@ -92,10 +93,12 @@ def read_header(image: Image.Image) -> ImageHeader:
     icc = image.info.get("icc_profile")
     kind = "JPEG" if image.format == "MPO" else str(image.format)
     is_plain = kind == "JPEG" and image.mode in ("RGB", "L")
-    if kind == "PNG" and image.mode == "RGB" and not image.info.keys() & {"transparency", "loop"}:
+    if kind == "PNG" and image.mode in ("RGB", "RGBA") and not image.info.keys() & {"transparency", "loop"}:
         is_plain = image.width * image.height <= _QUICK_PNG_PIXELS
     facts = ImageFacts(*orientation.sides(*image.size))
-    return ImageHeader(facts, orientation, icc if isinstance(icc, bytes) else None, kind, is_plain)
+    return ImageHeader(
+        facts, orientation, icc if isinstance(icc, bytes) else None, kind, image.mode if is_plain else None
+    )
 
 
 def _orientation(image: Image.Image) -> Orientation:
@@ -110,9 +113,11 @@ def _orientation(image: Image.Image) -> Orientation:
 
 def decode_image(file: IO[bytes], header: ImageHeader, canvas: Canvas) -> Pixels:
     scale = _jpeg_scale(header, canvas) if header.format == "JPEG" else 1
-    if header.is_plain:  # the quick decoders leave anything odd to Pillow
-        full = _decode_jpeg(file.read(), header, scale) if header.format == "JPEG" else _decode_png(file.read())
+    if header.plain_mode:  # the quick decoders leave anything odd to Pillow
+        full = _decode_jpeg(file.read(), header, scale) if header.format == "JPEG" else _decode_png(file.read(), header)
         if full is not None and full.shape[1::-1] == _decoded_size(header, scale):
+            if header.plain_mode == "RGBA" and full.view("<u4").min() < _OPAQUE:
+                return render(Image.fromarray(full), header, canvas)
             return _render_array(full, header, canvas, scale)
     with open_image(file, header.facts.width * header.facts.height) as image:
         if scale > 1:
@@ -126,7 +131,7 @@ def render(image: Image.Image, header: ImageHeader, canvas: Canvas, scale: int =
     image = _opaque(image)
     if scale == 1 and header.orientation.sides(*image.size) != (header.facts.width, header.facts.height):
         raise SampleError("its pixels do not have the size that its header gives")
-    size, options = _resizing(header, canvas, scale)
+    size, options = _resizing(header.facts, header.orientation, canvas, scale)
     small = Image.new(image.mode, size)
     simd.Resizer().resize_pil(image, small, options)
     pixels = _in_srgb(small, header.icc)
@@ -150,16 +155,13 @@ def _decode_jpeg(data: bytes, header: ImageHeader, scale: int) -> Pixels | None:
         return None
 
 
-def _decode_png(data: bytes) -> Pixels | None:
-    """FFmpeg takes two thirds of Pillow's time."""
-    import av
-
-    decoder: Any = limited(av.CodecContext.create("png", "r"), _QUICK_PNG_PIXELS)
-    decoder.options |= {"err_detect": "crccheck+explode"}
-    with contextlib.suppress(av.FFmpegError):
-        for frame in decoder.decode(av.Packet(data)):
-            return np.asarray(frame.to_ndarray()) if frame.format.name == "rgb24" else None
-    return None
+def _decode_png(data: bytes, header: ImageHeader) -> Pixels | None:
+    """This decoder takes under half of Pillow's time."""
+    width, height = _decoded_size(header, 1)
+    try:
+        return np.asarray(kornia_rs.io.decode_image_png_u8(data, (height, width), str(header.plain_mode).lower()))
+    except Exception:  # the only type that it raises
+        return None
 
 
 def _decoded_size(header: ImageHeader, scale: int) -> tuple[int, int]:
@@ -167,11 +169,12 @@ def _decoded_size(header: ImageHeader, scale: int) -> tuple[int, int]:
 
 
 def _render_array(full: Pixels, header: ImageHeader, canvas: Canvas, scale: int) -> Pixels:
-    height, width, _ = full.shape
-    size, options = _resizing(header, canvas, scale)
-    small = simd.ImageData(*size, simd.PixelType.U8x3)
-    simd.Resizer().resize(simd.ImageData(width, height, simd.PixelType.U8x3, full.tobytes()), small, options)
-    pixels: Pixels = np.frombuffer(small.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
+    height, width, channels = full.shape
+    kind = simd.PixelType[f"U8x{channels}"]
+    size, options = _resizing(header.facts, header.orientation, canvas, scale)
+    small = simd.ImageData(*size, kind)
+    simd.Resizer().resize(simd.ImageData(width, height, kind, full.tobytes()), small, options)
+    pixels: Pixels = np.frombuffer(small.get_buffer(), np.uint8).reshape(size[1], size[0], channels)[..., :3]
     mode = "L" if header.icc and header.icc[16:20] == b"GRAY" else "RGB"
     if header.icc and colour.icc_transform(header.icc, mode):
         pixels = _in_srgb(Image.fromarray(pixels).convert(mode), header.icc)
@@ -184,15 +187,16 @@ def _jpeg_scale(header: ImageHeader, canvas: Canvas) -> int:
     return next((scale for scale in (8, 4, 2) if scale <= spare), 1)
 
 
-def _resizing(header: ImageHeader, canvas: Canvas, scale: int) -> tuple[tuple[int, int], Any]:
+@functools.lru_cache(maxsize=1024)
+def _resizing(facts: ImageFacts, turn: Orientation, canvas: Canvas, scale: int) -> tuple[tuple[int, int], Any]:
     """The size and source box of the canvas's visible part, in stored orientation: turning fewer pixels is cheaper."""
-    place, turn = canvas.placement, header.orientation
+    place = canvas.placement
     left, top, width, height = canvas.visible
     left = place.width - left - width if turn.flip_x else left
     top = place.height - top - height if turn.flip_y else top
     across, down = (
-        _source_range(left, width, place.width, header.facts.width / scale),
-        _source_range(top, height, place.height, header.facts.height / scale),
+        _source_range(left, width, place.width, facts.width / scale),
+        _source_range(top, height, place.height, facts.height / scale),
     )
     across, down = (down, across) if turn.transpose else (across, down)
     if canvas.filter == "nearest":

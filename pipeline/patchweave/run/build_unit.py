@@ -14,7 +14,7 @@ from patchweave.plan.budget import BudgetRow, rejected_row, totals_of
 from patchweave.plan.overflow import items_of
 from patchweave.plan.profile import ItemPlan
 from patchweave.run.job import BuildJob
-from patchweave.run.payloads import PayloadMaker
+from patchweave.run.payloads import Item, PayloadMaker
 from patchweave.run.prepare import LostItem, Prepared, Tokeniser, lose, prepare, prober
 from patchweave.run.receipts import Built, origin_of, publish_shard, waiting_path
 from patchweave.run.units import Unit
@@ -84,6 +84,8 @@ def _build_group(progress: _Progress, samples: dict[int, Sample]) -> list[Budget
                     rows[position] = rejected_row(samples[position].id, progress.job.profile, str(error))
 
     for_each(lambda sample, _: _prepare(progress, sample, {}))
+    _tools(progress.job)[1].forget_ahead()
+    for_each(lambda _, position: _decode_ahead(progress, plans[position]))
     for_each(lambda sample, position: _store_what_decodes(progress, sample, plans[position]))
     return [rows.get(position) or _add_sequences(progress, samples[position], plans[position]) for position in samples]
 
@@ -91,6 +93,11 @@ def _build_group(progress: _Progress, samples: dict[int, Sample]) -> list[Budget
 def _prepare(progress: _Progress, sample: Sample, lost: dict[Media, str]) -> Prepared:
     job = progress.job
     return prepare(sample, job.profile, job.options, _tools(job)[0], progress.probe, lost)
+
+
+def _decode_ahead(progress: _Progress, prepared: Prepared) -> Prepared:
+    _tools(progress.job)[1].decode_ahead(_new_items(progress, prepared))
+    return prepared
 
 
 def _store_what_decodes(progress: _Progress, sample: Sample, prepared: Prepared) -> Prepared:
@@ -126,16 +133,19 @@ def _add_sequences(progress: _Progress, sample: Sample, prepared: Prepared) -> B
     return prepared.budget
 
 
-def _store_items(progress: _Progress, prepared: Prepared) -> None:
-    maker = _tools(progress.job)[1]
+def _new_items(progress: _Progress, prepared: Prepared) -> list[Item]:
     planned = ((prepared.probes[item.number], item.plan) for row in prepared.rows for item in items_of(row))
     new = {key: (probe, plan) for probe, plan in planned if (key := (probe.media, plan)) not in progress.stored}
-    items = list(new.values())
+    return list(new.values())
+
+
+def _store_items(progress: _Progress, prepared: Prepared) -> None:
+    maker, items = _tools(progress.job)[1], _new_items(progress, prepared)
     with maker.scratch.holding(sum(map(maker.room_needed, items))):
         payloads = maker.make(items, progress.unit.threads)
         with watchdog.paused():
-            for (media, plan), payload in zip(new, payloads, strict=True):
-                progress.stored[media, plan] = progress.writer.media.add(_record(media, plan), payload)
+            for (probe, plan), payload in zip(items, payloads, strict=True):
+                progress.stored[probe.media, plan] = progress.writer.media.add(_record(probe.media, plan), payload)
 
 
 def _record(media: Media, plan: ItemPlan) -> ItemRecord:

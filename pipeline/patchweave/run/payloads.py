@@ -1,10 +1,11 @@
 """Carries out a sample's item plans: decodes, and writes what the store keeps into scratch."""
 
+import contextlib
 import functools
 import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,12 +18,14 @@ from patchweave.media.items import Probe, decode
 from patchweave.plan.profile import ItemPlan
 from patchweave.run.job import BuildJob
 from patchweave.run.prepare import LostItem
+from patchweave.samples import Media
 from patchweave.shards.schema import Payload
 from patchweave.shards.scratch import Scratch
 from patchweave.sources.blobs import open_blob
 
 Item = tuple[Probe, ItemPlan]
 
+_BYTES_AHEAD = 2**23
 _FRAMES_WORTH_A_THREAD = 150
 _STRETCHES_A_THREAD = 12
 _PIXELS_FOR_ALL_THREADS = 20_000_000  # each thread has a decoder, with its reference frames
@@ -32,6 +35,8 @@ class PayloadMaker:
     def __init__(self, job: BuildJob) -> None:
         self.scratch = Scratch(job.root)
         self._job, self._patching = job, job.profile.patching
+        self._ahead: dict[tuple[Media, ItemPlan], list[Pixels]] = {}
+        self._room_ahead = _BYTES_AHEAD
 
     @functools.cached_property
     def _projector(self) -> Projector:
@@ -44,6 +49,18 @@ class PayloadMaker:
             return plan.steps * self._step_bytes(plan)
         # Lossless coding can make noise a little larger.
         return probe.media.blobs[0].size if plan.kind == "image" else plan.frames * (2 * self._step_bytes(plan) + 1024)
+
+    def decode_ahead(self, items: Iterable[Item]) -> None:
+        """Keeps small images for `make`. Decoding several and then projecting them is faster than taking turns."""
+        for probe, plan in items:
+            size = plan.shape.rows * plan.shape.columns * self._patching.patch_length
+            if self._job.options.store == "tokens" and plan.kind == "image" and size <= self._room_ahead:
+                self._room_ahead -= size
+                with contextlib.suppress(LostItem):  # `make` meets it again
+                    self._ahead[probe.media, plan] = list(self._frames((probe, plan), plan.frame_indices))
+
+    def forget_ahead(self) -> None:
+        self._ahead, self._room_ahead = {}, _BYTES_AHEAD
 
     def make(self, items: Sequence[Item], threads: int) -> list[Payload]:
         """Inside `scratch.holding`. Raises LostItem."""
@@ -76,6 +93,9 @@ class PayloadMaker:
 
     def _frames(self, item: Item, indices: Sequence[int]) -> Iterator[Pixels]:
         probe, plan = item
+        if plan.kind == "image" and (ready := self._ahead.get((probe.media, plan))):
+            yield from ready
+            return
         assert plan.shape.placement
         canvas = canvas_for(self._patching, plan.shape.rows, plan.shape.columns, plan.shape.placement)
         try:
