@@ -16,8 +16,9 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # MEDIA=folder takes real photos and videos in place of drawn ones; ONLY="photos clips" runs some cases.
+# FLAGS go to benchmarks/run.py.
 benchmark: .venv/.installed .venv-peers/.installed
-	$(BIN)/python benchmarks/run.py --peers-python .venv-peers/bin/python $(if $(MEDIA),--media $(MEDIA)) $(ONLY)
+	$(BIN)/python benchmarks/run.py --peers-python .venv-peers/bin/python $(if $(MEDIA),--media $(MEDIA)) $(FLAGS) $(ONLY)
 
 cluster: .env
 	docker compose up --build

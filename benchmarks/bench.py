@@ -24,8 +24,8 @@ _QUIET = {
 
 
 class Bench:
-    def __init__(self, work, media, scale, peers_python):
-        self.work, self.scale = Path(work).absolute(), scale
+    def __init__(self, work, media, scale, rounds, peers_python):
+        self.work, self.scale, self.rounds = Path(work).absolute(), scale, rounds
         self.inputs, self.peers_python = Inputs(self.work, media, scale), peers_python
         self.output = self.work / "output"
         names = ("config.json", "preprocessor_config.json", "model.safetensors")
@@ -55,8 +55,10 @@ class Bench:
         command = (self.peers_python, HERE / "peers.py", name, source, output or self.output, self.weights, *arguments)
         return self.run(*command, environment={"OMP_NUM_THREADS": "1"} | (environment or {}))
 
-    def floor(self, kind, source):
-        return self.run(sys.executable, HERE / "floor.py", kind, source, environment={"OPENBLAS_NUM_THREADS": "1"})
+    def floor(self, race, kind, source):
+        return self.run(
+            sys.executable, HERE / "floor.py", race, kind, source, environment={"OPENBLAS_NUM_THREADS": "1"}
+        )
 
 
 def median_of(times, run):

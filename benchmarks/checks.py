@@ -58,8 +58,9 @@ def cores(bench):
 
 def long_videos(bench):
     minute = min(bench.inputs.folder("minutes").iterdir())
+    minutes = max(2, round(120 * bench.scale))
     for suffix in ("mkv", "mp4"):
-        paths = [joined([minute] * count, bench.work / f"{count}-minutes.{suffix}") for count in (1, 120)]
+        paths = [joined([minute] * count, bench.work / f"{count}-minutes.{suffix}") for count in (1, minutes)]
         short, long = (median_of(5, lambda path=path: bench.build(path, "--frames", 8)).seconds for path in paths)
         what = f"Eight frames of two hours against one minute, {suffix.upper()}"
         yield what, f"{long:.2f} s against {short:.2f} s", "about equal", long < 1.25 * short
@@ -108,7 +109,8 @@ def scale(bench):
     (_, few_seconds, few_mb), (many, many_seconds, many_mb) = peaks
     result = f"{many_mb:.0f} MB against {few_mb:.0f} MB; largest worker {many.largest_mb:.0f} MB"
     yield "Driver, 100,000 images against 10,000", result, "flat", many_mb < 1.5 * few_mb
-    in_units, in_units_seconds, _ = _drivers_cost(bench, "build", folder, *small, "--shard-samples", 50)
+    unit_size = max(1, round(50 * bench.scale))
+    in_units, in_units_seconds, _ = _drivers_cost(bench, "build", folder, *small, "--shard-samples", unit_size)
     units = json.loads(in_units.output.splitlines()[0])["shards"] - json.loads(many.output.splitlines()[0])["shards"]
     each_input, each_unit = (
         (many_seconds - few_seconds) / (90_000 * bench.scale),
@@ -129,7 +131,7 @@ def planning(bench):
     fills = [(sizes := lengths(100_000, sigma)).sum() / 8192 / rows(sizes) for sigma in (0.25, 0.5, 1)]
     what = "Fill of packed rows: 100,000 log-normal lengths, mean a fifth of the window, sigma 0.25, 0.5 and 1"
     yield what, ", ".join(f"{fill:.2%}" for fill in fills), "99%", min(fills) >= 0.99
-    sizes, started = lengths(10_000_000, 1), time.perf_counter()
+    sizes, started = lengths(round(10_000_000 * bench.scale), 1), time.perf_counter()
     rows(sizes)
     yield under("Packing 10,000,000 samples", time.perf_counter() - started, 30)
 

@@ -36,11 +36,13 @@ def setting(arguments):
     model = re.search(r"model name\s*: (.*)", cpu)
     machine = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}"
     memory, media = psutil.virtual_memory().total / 2**30, "real photos and videos" if arguments.media else "drawn"
+    ours = "ray av pillow simplejpeg kornia-rs onnxruntime pyarrow"
     peers = "torch torchvision torchcodec ray daft datasets transformers webdataset"
     lines = (
         f"Machine: {machine} {'with' if 'vnni' in cpu else 'without'} VNNI, {memory:.0f} GiB.",
         f"Media: {media}{'' if arguments.scale == 1 else f', {arguments.scale:g} times the stated counts'}.",
-        f"Ours: Python {sys.version.split()[0]}, {versions(sys.executable, 'ray av pillow onnxruntime pyarrow')}.",
+        f"Rounds: {arguments.rounds}.",
+        f"Ours: Python {sys.version.split()[0]}, {versions(sys.executable, ours)}.",
         f"Peers: {versions(arguments.peers_python, peers)}.",
     )
     return "\n".join(f"- {line}" for line in lines)
@@ -52,21 +54,17 @@ def figures(results):
         race, rows, floors = RACES[name], results[name]["rows"], results[name]["floors"]
         ours = rows["patchweave"][0]
         ratio = min(row[0] for label, row in rows.items() if label != "patchweave") / ours
-        distances = (
+        decoding, libraries = (
             f"{floors[kind]:.1f} s ({ours / floors[kind]:.2f}x)" if kind in floors else "" for kind in ("decode", "all")
         )
-        summary.append(
-            [
-                race.title,
-                f"{ours:.1f} s",
-                f"{math.floor(100 * ratio) / 100:.2f}x",
-                f"{race.target:g}x {verdict(ratio >= race.target)}",
-                *distances,
-            ]
-        )
-        for label, (seconds, largest, total) in rows.items():
+        if limit := race.decoding_target:
+            decoding += f"; {limit:g}x {verdict(ours <= limit * floors['decode'])}"
+        lead, target = f"{math.floor(100 * ratio) / 100:.2f}x", f"{race.target:g}x {verdict(ratio >= race.target)}"
+        summary.append([race.title, f"{ours:.1f} s", lead, target, decoding, libraries])
+        for label, (best, worst, largest, total) in rows.items():
             work = race.title if label == "patchweave" else ""
-            details.append([work, label, f"{seconds:.1f}", f"{seconds / ours:.2f}x", f"{largest:.0f}", f"{total:.0f}"])
+            times = (f"{best:.1f}", f"{worst:.1f}", f"{best / ours:.2f}x")
+            details.append([work, label, *times, f"{largest:.0f}", f"{total:.0f}"])
     checks = [
         [what, result, f"{target} {verdict(holds)}"]
         for name in CHECKS
@@ -85,7 +83,7 @@ def figures(results):
             "## Against the fastest peer",
             table(header, summary),
             "## Every run",
-            table(["Work", "Tool", "Seconds", "Against ours", "Largest process, MB", "All processes, MB"], details),
+            table(["Work", "Tool", "Best, s", "Worst, s", "Against ours", "Largest, MB", "All processes, MB"], details),
             "## Start-up, scale and loading",
             table(["Measure", "Result", "Target"], checks),
         ]
@@ -98,9 +96,11 @@ def main():
     parser.add_argument("--media", help="a folder of JPEGs and MP4s; without it, they are drawn")
     parser.add_argument("--work", default=HERE / "work", help="needs about 15 GB")
     parser.add_argument("--scale", type=float, default=1, help="of the number of inputs")
+    parser.add_argument("--rounds", type=int, default=2, help="of each race")
     parser.add_argument("--peers-python", required=True)
     arguments = parser.parse_args()
-    bench, results = Bench(arguments.work, arguments.media, arguments.scale, arguments.peers_python), {}
+    bench = Bench(arguments.work, arguments.media, arguments.scale, arguments.rounds, arguments.peers_python)
+    results = {}
     for name in arguments.cases or [*RACES, *CHECKS]:
         results[name] = run_race(bench, name) if name in RACES else list(CHECKS[name](bench))
         print(name, json.dumps(results[name], default=bool), file=sys.stderr, flush=True)

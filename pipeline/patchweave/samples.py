@@ -73,6 +73,11 @@ def map_blobs(sample: Sample, change: Callable[[Blob], Blob]) -> Sample:
     return replace(sample, parts=tuple(parts))
 
 
+def part_id(sample_id: str, number: int) -> str:
+    """Of a split sample's parts, counted from 1."""
+    return f"{sample_id}@{number}"
+
+
 def printable(name: str) -> str:
     """File names need not be UTF-8, but ids and reasons must be."""
     return name if name.isascii() else name.encode("utf-8", "backslashreplace").decode()

@@ -18,7 +18,7 @@ from patchweave.embed.patches import in_patch_order, patchify, unpatchify
 from patchweave.errors import DatasetError, UsageError
 from patchweave.loading.cache import DEFAULT_CACHE_BYTES, Cache, cached, default_folder
 from patchweave.options import Location
-from patchweave.samples import Kind
+from patchweave.samples import Kind, part_id
 from patchweave.sequence.attachment import dense_mask
 from patchweave.shards import manifest as layout
 from patchweave.shards.manifest import Manifest
@@ -154,7 +154,7 @@ class Dataset:
         """A split input's id finds its first part."""
         import pyarrow.compute as pc
 
-        for wanted, shard in itertools.product((sample_id, f"{sample_id}@1"), range(len(self.manifest.shards))):
+        for wanted, shard in itertools.product((sample_id, part_id(sample_id, 1)), range(len(self.manifest.shards))):
             if (row := pc.index(self.sample_table(shard).ids, wanted).as_py()) >= 0:
                 return int(self.shard_starts[shard] + row)
         raise KeyError(sample_id)

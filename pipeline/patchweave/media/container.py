@@ -62,6 +62,10 @@ def main_stream(container: Any) -> Any:
     return max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & Disposition.default)))
 
 
+def is_matroska(container: Any) -> bool:
+    return bool(container.format.name.startswith("matroska"))
+
+
 def limited(decoder: Any, max_pixels: int) -> Any:
     decoder.thread_count = 1  # the job is already spread over every core
     decoder.options = _pixel_limit(max_pixels)

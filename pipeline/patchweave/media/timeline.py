@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from patchweave.errors import SampleError
-from patchweave.media.container import packets_of, refuse_long
+from patchweave.media.container import is_matroska, packets_of, refuse_long
 from patchweave.media.mp4 import Track
 from patchweave.options import Options
 from patchweave.plan.facts import Integers
@@ -68,14 +68,14 @@ def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmen
 
 
 def read_packets(packets: Iterable[Any], stream: Any, limits: Options) -> Packets:
-    codec, is_matroska = stream.codec_context.name, stream.container.format.name.startswith("matroska")
+    codec, hides_untimed = stream.codec_context.name, is_matroska(stream.container)
     columns = array.array("q")
     previous, has_empty_frames = None, False
     for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, packets):
         pts, dts = packet.pts, packet.dts
         # VP8 carries references that are never shown as packets of their own.
         hidden = packet.is_discard or (codec == "vp8" and not memoryview(packet)[0] & 0x10)
-        hidden |= pts is None and is_matroska  # which cannot give a time before its start
+        hidden |= pts is None and hides_untimed  # Matroska cannot give a time before its start
         times = (NO_TIME if pts is None else pts, NO_TIME if dts is None else dts, packet.duration or 0)
         columns.extend((*times, packet.is_keyframe, hidden))
         if codec == "mpeg4" and packet.size <= 8:

@@ -138,7 +138,7 @@ def _read_stream(
 ) -> tuple[_Picture, Matrix, Timeline | None]:
     """No timeline where packets turn out not to be one to a frame."""
     name = container.format.name
-    is_matroska = name.startswith("matroska")
+    is_matroska = containers.is_matroska(container)
     decoder = containers.limited(stream.codec_context, limits.max_video_pixels)
     packets = containers.from_first_key(container, stream)
     trial = list(itertools.islice(packets, 1 if is_matroska else _TRIAL_PACKETS))

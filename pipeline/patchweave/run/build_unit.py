@@ -18,7 +18,7 @@ from patchweave.run.payloads import Item, PayloadMaker
 from patchweave.run.prepare import LostItem, Prepared, Tokeniser, lose, prepare, prober
 from patchweave.run.receipts import Built, origin_of, publish_shard, waiting_path
 from patchweave.run.units import Unit
-from patchweave.samples import Media, Sample, blobs_of
+from patchweave.samples import Media, Sample, blobs_of, part_id
 from patchweave.sequence.assemble import assemble
 from patchweave.sequence.attachment import attach_previous
 from patchweave.shards.schema import ItemRecord, budget_table
@@ -129,7 +129,8 @@ def _add_sequences(progress: _Progress, sample: Sample, prepared: Prepared) -> B
             "item_starts": np.array(starts, np.int32),
             "item_stops": np.array(stops, np.int32),
         }
-        progress.writer.add_sample(f"{sample.id}@{part}" if prepared.budget.status == "split" else sample.id, columns)
+        is_split = prepared.budget.status == "split"
+        progress.writer.add_sample(part_id(sample.id, part) if is_split else sample.id, columns)
     return prepared.budget
 
 

@@ -11,6 +11,7 @@ import pickle
 import queue
 import re
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,8 @@ def _start_embedded(ray: Any, settings: HostSettings) -> None:
     from ray import _raylet
     from ray._private import node, services
 
+    # Ray imports these where it finds them, which takes as long as starting. This process has no use for them.
+    sys.modules.update(dict.fromkeys(("aiohttp", "pyarrow", "pydantic")))  # type: ignore[arg-type]
     # The API server asks cloud metadata addresses who the host is, even with usage statistics off. The monitors and
     # agents serve autoscaling, logs, metrics and runtime environments, and would double the cost of starting.
     node.Node.start_api_server = node.Node.start_monitor = node.Node.start_log_monitor = lambda *_, **__: None

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from patchweave.errors import StorageError
 from patchweave.run.pool import available_cores
+from patchweave.samples import part_id
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import attach_previous
 from patchweave.shards import manifest as layout
@@ -84,7 +85,7 @@ def _content_problems(manifest: Manifest, shard: Shard, paths: dict[str, str]) -
     if (len(budget["id"]), len(samples), len(media)) != (shard.inputs, shard.samples, shard.items):
         yield "its tables do not have the recorded numbers of rows"
     expected_ids = [
-        f"{name}@{part + 1}" if status == "split" else name
+        part_id(name, part + 1) if status == "split" else name
         for name, status, parts in zip(budget["id"], budget["status"], budget["parts"], strict=True)
         for part in range(parts)
     ]
