@@ -53,6 +53,11 @@ class TextEncoder:
         ids, offsets = encoding.ids, encoding.offsets
         return (ids, offsets) if self.reserved.isdisjoint(ids) else self._spelt_out(text, ids, offsets)
 
+    def ids_of(self, text: str) -> list[int]:
+        """As `encode` gives them, a quarter sooner for want of offsets."""
+        ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids if self.reserved.isdisjoint(ids) else self.encode(text)[0]
+
     def _spelt_out(self, text: str, ids: list[int], offsets: Offsets) -> tuple[list[int], Offsets]:
         """Added tokens that are not marked special, and Unigram vocabularies, still match a control token's text."""
         safe_ids: list[int] = []
@@ -76,7 +81,7 @@ def tokenise_parts(parts: tuple[Part, ...], encoder: "TextEncoder | None") -> To
         if not isinstance(part, Text):
             text.order.append(len(text.item_speakers))
             text.item_speakers.append(Speaker.none)
-        elif encoder and (ids := encoder.encode(part.text)[0]):
+        elif encoder and (ids := encoder.ids_of(part.text)):
             text.order.append(TextPiece(len(text.ids), len(text.ids) + len(ids)))
             text.ids += ids
     text.is_text = text.loss = bytearray(b"\1" * len(text.ids))
