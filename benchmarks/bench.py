@@ -1,5 +1,6 @@
 """What every case needs: inputs, commands to time, and a place for the results."""
 
+import compileall
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+import patchweave
 from inputs import Inputs
 from measure import measure
 
@@ -28,6 +30,8 @@ class Bench:
         self.work, self.scale, self.rounds = Path(work).absolute(), scale, rounds
         self.inputs, self.peers_python = Inputs(self.work, media, scale), peers_python
         self.output = self.work / "output"
+        # As pip does for the peers, and for us unless the install is editable.
+        compileall.compile_dir(Path(patchweave.__file__).parent, quiet=1)
         names = ("config.json", "preprocessor_config.json", "model.safetensors")
         (self.weights,) = {Path(hf_hub_download("google/vit-base-patch16-224", name)).parent for name in names}
         self.tokenizer = hf_hub_download("openai-community/gpt2", "tokenizer.json")

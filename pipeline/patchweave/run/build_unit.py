@@ -1,5 +1,6 @@
 """The worker's side of `build`: one unit in, one shard out. Running it twice gives the same bytes."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +22,13 @@ from patchweave.run.units import Unit
 from patchweave.samples import Media, Sample, blobs_of, part_id
 from patchweave.sequence.assemble import assemble
 from patchweave.sequence.attachment import attach_previous
-from patchweave.shards.schema import ItemRecord, budget_table
+from patchweave.shards.schema import ItemRecord, Payload, budget_table
 from patchweave.shards.writer import ShardWriter, writing_shard
 from patchweave.sources.blobs import prefetched, unpacked
 
 _GROUP_SAMPLES, _GROUP_BYTES = 32, 2**24
+
+_Key = tuple[Media, ItemPlan]
 
 
 @dataclass(slots=True)
@@ -34,7 +37,8 @@ class _Progress:
     unit: Unit
     writer: ShardWriter
     probe: Callable[[Media], Probe]
-    stored: dict[tuple[Media, ItemPlan], int] = field(default_factory=dict)  # media rows, so that each is stored once
+    stored: dict[_Key, int] = field(default_factory=dict)  # media rows, so that each is stored once
+    ready: dict[_Key, Payload] = field(default_factory=dict)  # made ahead of their samples
 
 
 @functools.lru_cache(maxsize=1)
@@ -84,8 +88,7 @@ def _build_group(progress: _Progress, samples: dict[int, Sample]) -> list[Budget
                     rows[position] = rejected_row(samples[position].id, progress.job.profile, str(error))
 
     for_each(lambda sample, _: _prepare(progress, sample, {}))
-    _tools(progress.job)[1].forget_ahead()
-    for_each(lambda _, position: _decode_ahead(progress, plans[position]))
+    _make_images_ahead(progress, plans)
     for_each(lambda sample, position: _store_what_decodes(progress, sample, plans[position]))
     return [rows.get(position) or _add_sequences(progress, samples[position], plans[position]) for position in samples]
 
@@ -95,9 +98,22 @@ def _prepare(progress: _Progress, sample: Sample, lost: dict[Media, str]) -> Pre
     return prepare(sample, job.profile, job.options, _tools(job)[0], progress.probe, lost)
 
 
-def _decode_ahead(progress: _Progress, prepared: Prepared) -> Prepared:
-    _tools(progress.job)[1].decode_ahead(_new_items(progress, prepared))
-    return prepared
+def _make_images_ahead(progress: _Progress, plans: dict[int, Prepared]) -> None:
+    """As many as fit in a group's memory. `_store_items` makes the others, and meets any failure again."""
+    maker, room = _tools(progress.job)[1], _GROUP_BYTES
+    progress.ready.clear()
+    if progress.job.options.store == "encoded":
+        return
+    chosen: dict[_Key, tuple[int, Item]] = {}
+    for position, prepared in plans.items():
+        for key, item in _new_items(progress, prepared).items():
+            if item[1].kind == "image" and key not in chosen and (size := maker.memory_needed(item)) <= room:
+                chosen[key], room = (position, item), room - size
+    pictures = []
+    for key, (position, item) in chosen.items():
+        with watchdog.watching(position), contextlib.suppress(LostItem):
+            pictures.append((key, maker.image_pixels(item)))
+    progress.ready.update([(key, maker.image_payload(key[1], pixels)) for key, pixels in pictures])
 
 
 def _store_what_decodes(progress: _Progress, sample: Sample, prepared: Prepared) -> Prepared:
@@ -134,19 +150,20 @@ def _add_sequences(progress: _Progress, sample: Sample, prepared: Prepared) -> B
     return prepared.budget
 
 
-def _new_items(progress: _Progress, prepared: Prepared) -> list[Item]:
+def _new_items(progress: _Progress, prepared: Prepared) -> dict[_Key, Item]:
     planned = ((prepared.probes[item.number], item.plan) for row in prepared.rows for item in items_of(row))
-    new = {key: (probe, plan) for probe, plan in planned if (key := (probe.media, plan)) not in progress.stored}
-    return list(new.values())
+    return {key: (probe, plan) for probe, plan in planned if (key := (probe.media, plan)) not in progress.stored}
 
 
 def _store_items(progress: _Progress, prepared: Prepared) -> None:
-    maker, items = _tools(progress.job)[1], _new_items(progress, prepared)
+    maker, new = _tools(progress.job)[1], _new_items(progress, prepared)
+    items = [item for key, item in new.items() if key not in progress.ready]
     with maker.scratch.holding(sum(map(maker.room_needed, items))):
-        payloads = maker.make(items, progress.unit.threads)
+        payloads = iter(maker.make(items, progress.unit.threads) if items else ())
         with watchdog.paused():
-            for (probe, plan), payload in zip(items, payloads, strict=True):
-                progress.stored[probe.media, plan] = progress.writer.media.add(_record(probe.media, plan), payload)
+            for key in new:
+                payload = progress.ready.get(key) or next(payloads)
+                progress.stored[key] = progress.writer.media.add(_record(*key), payload)
 
 
 def _record(media: Media, plan: ItemPlan) -> ItemRecord:

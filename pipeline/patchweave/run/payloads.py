@@ -1,14 +1,15 @@
 """Carries out a sample's item plans: decodes, and writes what the store keeps into scratch."""
 
-import contextlib
 import functools
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchweave.embed.patches import patchify
 from patchweave.embed.projector import Projector
@@ -18,14 +19,12 @@ from patchweave.media.items import Probe, decode
 from patchweave.plan.profile import ItemPlan
 from patchweave.run.job import BuildJob
 from patchweave.run.prepare import LostItem
-from patchweave.samples import Media
 from patchweave.shards.schema import Payload
 from patchweave.shards.scratch import Scratch
 from patchweave.sources.blobs import open_blob
 
 Item = tuple[Probe, ItemPlan]
 
-_BYTES_AHEAD = 2**23
 _FRAMES_WORTH_A_THREAD = 150
 _STRETCHES_A_THREAD = 12
 _PIXELS_FOR_ALL_THREADS = 20_000_000  # each thread has a decoder, with its reference frames
@@ -35,8 +34,6 @@ class PayloadMaker:
     def __init__(self, job: BuildJob) -> None:
         self.scratch = Scratch(job.root)
         self._job, self._patching = job, job.profile.patching
-        self._ahead: dict[tuple[Media, ItemPlan], list[Pixels]] = {}
-        self._room_ahead = _BYTES_AHEAD
 
     @functools.cached_property
     def _projector(self) -> Projector:
@@ -50,17 +47,19 @@ class PayloadMaker:
         # Lossless coding can make noise a little larger.
         return probe.media.blobs[0].size if plan.kind == "image" else plan.frames * (2 * self._step_bytes(plan) + 1024)
 
-    def decode_ahead(self, items: Iterable[Item]) -> None:
-        """Keeps small images for `make`. Decoding several and then projecting them is faster than taking turns."""
-        for probe, plan in items:
-            size = plan.shape.rows * plan.shape.columns * self._patching.patch_length
-            if self._job.options.store == "tokens" and plan.kind == "image" and size <= self._room_ahead:
-                self._room_ahead -= size
-                with contextlib.suppress(LostItem):  # `make` meets it again
-                    self._ahead[probe.media, plan] = list(self._frames((probe, plan), plan.frame_indices))
+    def memory_needed(self, item: Item) -> int:
+        """For an image's pixels and its payload together."""
+        shape = item[1].shape
+        return self.room_needed(item) + shape.rows * shape.columns * 3 * self._patching.patch**2
 
-    def forget_ahead(self) -> None:
-        self._ahead, self._room_ahead = {}, _BYTES_AHEAD
+    def image_pixels(self, item: Item) -> Pixels:
+        """The first half of `make` for one image. Raises LostItem."""
+        (pixels,) = self._frames(item, item[1].frame_indices)
+        return pixels
+
+    def image_payload(self, plan: ItemPlan, pixels: Pixels) -> Payload:
+        """The second half, in memory."""
+        return Payload(self._step([pixels], plan).reshape(-1).view(np.uint8))
 
     def make(self, items: Sequence[Item], threads: int) -> list[Payload]:
         """Inside `scratch.holding`. Raises LostItem."""
@@ -93,9 +92,6 @@ class PayloadMaker:
 
     def _frames(self, item: Item, indices: Sequence[int]) -> Iterator[Pixels]:
         probe, plan = item
-        if plan.kind == "image" and (ready := self._ahead.get((probe.media, plan))):
-            yield from ready
-            return
         assert plan.shape.placement
         canvas = canvas_for(self._patching, plan.shape.rows, plan.shape.columns, plan.shape.placement)
         try:
@@ -107,12 +103,13 @@ class PayloadMaker:
         plan, temporal = item[1], self._patching.temporal
         frames = self._frames(item, plan.frame_indices[steps.start * temporal : steps.stop * temporal])
         for step, group in enumerate(iter(lambda: list(itertools.islice(frames, temporal)), []), steps.start):
-            place = offset + step * self._step_bytes(plan)
-            if self._job.options.store == "tokens":
-                patches = patchify(group, self._patching, "channels-last")
-                self.scratch.write(place, self._projector.project(patches, plan.shape.rows, plan.shape.columns))
-            else:
-                self.scratch.write(place, patchify(group, self._patching, self._patching.order))
+            self.scratch.write(offset + step * self._step_bytes(plan), self._step(group, plan))
+
+    def _step(self, frames: Sequence[Pixels], plan: ItemPlan) -> NDArray[Any]:
+        if self._job.options.store != "tokens":
+            return patchify(frames, self._patching, self._patching.order)
+        patches = patchify(frames, self._patching, "channels-last")
+        return self._projector.project(patches, plan.shape.rows, plan.shape.columns)
 
     def _write_files(self, item: Item, offset: int) -> list[int]:
         probe, plan = item
