@@ -112,7 +112,7 @@ def test_random_kills_change_no_byte(ray_sized_photos, unbroken, tmp_path):
             with build(ray_sized_photos, output) as process:
                 while sum(kills.values()) < wanted and process.poll() is None:
                     time.sleep(draws.uniform(0.05, 3.5))
-                    workers = descendants(process, "ray::") + descendants(process, "run.guard")
+                    workers = descendants(process, "ray::") + descendants(process, "run.workers.guard")
                     victim = draws.choice(workers) if workers and draws.random() < 0.6 else process
                     with contextlib.suppress(psutil.NoSuchProcess):
                         if process.poll() is None:

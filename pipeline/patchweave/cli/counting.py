@@ -84,7 +84,7 @@ def _print_one(count: "Count", results: Iterator["Counted"], as_json: bool) -> b
 def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
     from patchweave.report.statistics import disk_bytes, gather
     from patchweave.report.terminal import print_statistics
-    from patchweave.run.tasks import keep_pandas_out
+    from patchweave.run.workers.tasks import keep_pandas_out
     from patchweave.shards.schema import budget_table
 
     keep_pandas_out()

@@ -13,7 +13,7 @@ from patchweave.loading.dataset import Dataset, StoredSample
 from patchweave.report.terminal import print_sample, print_summary, vanished_notice
 from patchweave.report.words import counted, inert
 from patchweave.run.builder import summarise
-from patchweave.run.tasks import keep_pandas_out
+from patchweave.run.workers.tasks import keep_pandas_out
 from patchweave.shards.schema import POSITION_COLUMNS
 
 

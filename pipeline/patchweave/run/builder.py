@@ -14,11 +14,11 @@ from patchweave.run import output
 from patchweave.run.backlog import Backlog, find_backlog
 from patchweave.run.inventory import Inventory, Stamp
 from patchweave.run.job import BuildJob
-from patchweave.run.pool import Pool
 from patchweave.run.progress import OnProgress, Progress
 from patchweave.run.receipts import Built, Receipt, publish_shard, read_receipt, waiting_path, write_receipt
-from patchweave.run.tasks import Task
 from patchweave.run.units import Unit, build_seconds, threads_for
+from patchweave.run.workers.pool import Pool
+from patchweave.run.workers.tasks import Task
 from patchweave.samples import Sample
 from patchweave.sequence.vocabulary import with_chat_template
 from patchweave.shards import manifest as layout

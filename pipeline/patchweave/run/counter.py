@@ -14,11 +14,11 @@ from patchweave.plan.facts import ImageFacts, VideoFacts
 from patchweave.plan.profile import Markers, Profile
 from patchweave.run.count_unit import Counted, CountJob, count_unit
 from patchweave.run.inventory import Inventory
-from patchweave.run.pool import Pool
 from patchweave.run.profiles import resolve_profile
 from patchweave.run.progress import OnProgress, Progress
-from patchweave.run.tasks import Task
 from patchweave.run.units import Unit, count_seconds
+from patchweave.run.workers.pool import Pool
+from patchweave.run.workers.tasks import Task
 from patchweave.samples import Blob, Media, Sample
 from patchweave.sequence.vocabulary import Vocabulary, load_vocabulary, with_chat_template
 from patchweave.sources.discover import expand_sources

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from patchweave.errors import PatchweaveError, UsageError
 from patchweave.options import Options
-from patchweave.run.pool import Pool
 from patchweave.run.progress import OnProgress
+from patchweave.run.workers.pool import Pool
 from patchweave.sources.names import kind_of
 from patchweave.storage import files
 

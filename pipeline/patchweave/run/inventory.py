@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from patchweave.errors import PatchweaveError, StorageError
 from patchweave.options import Options
-from patchweave.run.pool import Pool
-from patchweave.run.tasks import Task
 from patchweave.run.units import Cut, cut_units
+from patchweave.run.workers.pool import Pool
+from patchweave.run.workers.tasks import Task
 from patchweave.samples import Media, Sample, Text, blobs_of, printable
 from patchweave.sources.discover import read_sources
 from patchweave.sources.downloads import join_downloads
@@ -166,7 +166,7 @@ def _listed(found: Iterable[tuple[int, Sample | Listing]], pool: Pool) -> Iterat
             continue
         homes, listings = zip(*run, strict=True)
         pool.expect([listing.size_bytes * 5e-9 for listing in listings])
-        results = pool.map(Task("patchweave.run.tasks:read_listing", listing) for listing in listings)
+        results = pool.map(Task("patchweave.sources.listing:read_listing", listing) for listing in listings)
         for home, samples in zip(homes, results, strict=True):
             yield from ((home, sample) for sample in samples)
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from patchweave.errors import StorageError
-from patchweave.run.pool import available_cores
+from patchweave.run.workers.pool import available_cores
 from patchweave.samples import part_id
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import attach_previous

@@ -13,6 +13,11 @@ class Listing:
     size_bytes: int
 
 
+def read_listing(_job: Any, listing: Listing) -> list[Sample]:
+    """As a worker's task."""
+    return list(listing.read())
+
+
 def with_blobs(value: Any, path: tuple[str | int, ...], as_blob: Callable[[Any, Any], Blob | None]) -> Any:
     """A record with each embedded file replaced by a reference to it."""
     if isinstance(value, dict):

@@ -63,10 +63,6 @@ def execute(task: Task, shared: Shared) -> Any:
         return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
 
 
-def read_listing(_job: Any, listing: Any) -> list[Any]:
-    return list(listing.read())
-
-
 @functools.cache
 def prepare_worker(preload: tuple[str, ...]) -> None:
     os.environ.update(WORKER_ENVIRONMENT)

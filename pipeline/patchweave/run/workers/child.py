@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 
-from patchweave.run.tasks import WORKER_ENVIRONMENT
+from patchweave.run.workers.tasks import WORKER_ENVIRONMENT
 
 
 class Child:

@@ -12,11 +12,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, Self
 
 from patchweave.options import Options
-from patchweave.run.guard import Guard
-from patchweave.run.tasks import Shared, Task
+from patchweave.run.workers.guard import Guard
+from patchweave.run.workers.tasks import Shared, Task
 
 if TYPE_CHECKING:
-    from patchweave.run.ray_link import RayLink
+    from patchweave.run.workers.ray_link import RayLink
 
 _RAY_WORTH_SECONDS = 3.5  # of work for each worker
 
@@ -133,7 +133,7 @@ class Pool:
                     finished.append((task, result))
 
     def _start_ray(self) -> None:
-        from patchweave.run.ray_link import RayLink
+        from patchweave.run.workers.ray_link import RayLink
 
         self._link = RayLink(self._options.ray, self.workers, self._wants_gpu, self._preload, self._paths)
 

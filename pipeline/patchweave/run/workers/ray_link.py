@@ -17,8 +17,8 @@ from typing import Any
 import xxhash
 
 from patchweave.errors import PatchweaveError
-from patchweave.run.child import Child
-from patchweave.run.tasks import Shared, Task
+from patchweave.run.workers.child import Child
+from patchweave.run.workers.tasks import Shared, Task
 from patchweave.version import __version__
 
 _ALWAYS = {
@@ -50,7 +50,7 @@ class HostSettings:
 @functools.cache
 def code_version() -> str:
     """Two checkouts can share a version number, so the code is hashed too."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return f"{__version__}+{xxhash.xxh32_hexdigest(b''.join(map(Path.read_bytes, sources)))}"
 
 
@@ -62,7 +62,7 @@ class RayLink:
         short = len(tempfile.gettempdir()) <= 20
         self._folder = tempfile.mkdtemp(prefix="pw", dir=None if short else "/tmp")
         embedded = _EMBEDDED | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if address is None else {}
-        self._child = Child("patchweave.run.ray_host", _ALWAYS | embedded)
+        self._child = Child("patchweave.run.workers.ray_host", _ALWAYS | embedded)
         self.settled: Future[None] = Future()  # done once Ray is up, or has failed
         self.cpus = 0
         self.failure: PatchweaveError | None = None

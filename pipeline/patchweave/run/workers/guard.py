@@ -14,8 +14,8 @@ from msgspec import structs
 
 from patchweave import watchdog
 from patchweave.errors import PatchweaveError
-from patchweave.run.child import Child, connect_to_parent
-from patchweave.run.tasks import Shared, Task, execute, prepare_worker
+from patchweave.run.workers.child import Child, connect_to_parent
+from patchweave.run.workers.tasks import Shared, Task, execute, prepare_worker
 from patchweave.samples import Sample, media_of
 
 _DEATHS_WITH_NO_SUSPECT = 8

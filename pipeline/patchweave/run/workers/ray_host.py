@@ -20,10 +20,10 @@ import psutil
 
 from patchweave import watchdog
 from patchweave.errors import PatchweaveError
-from patchweave.run.child import connect_to_parent
-from patchweave.run.guard import Guard
-from patchweave.run.ray_link import HostSettings, code_version
-from patchweave.run.tasks import Shared, execute, prepare_worker
+from patchweave.run.workers.child import connect_to_parent
+from patchweave.run.workers.guard import Guard
+from patchweave.run.workers.ray_link import HostSettings, code_version
+from patchweave.run.workers.tasks import Shared, execute, prepare_worker
 from patchweave.storage import files
 
 _MAX_ATTEMPTS = 20
@@ -179,7 +179,7 @@ def _check_nodes(ray: Any, paths: tuple[str, ...]) -> None:
     # Nested, so that it travels as code and runs even where patchweave is not installed.
     def inspect(version: str, paths: tuple[str, ...]) -> str:
         try:
-            from patchweave.run import ray_host, ray_link
+            from patchweave.run.workers import ray_host, ray_link
         except ImportError as error:
             return f"cannot import patchweave ({error}); install it on every node"
         if ray_link.code_version() != version:
