@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -146,20 +147,20 @@ def test_the_compose_demo_job(cluster):
     assert len(patchweave.open("s3://patchweave/demo/dataset")) == 5
 
 
-def test_the_build_job_script(cluster, store, tmp_path):
-    source = upload(store, flat(tmp_path / "in/a.png", "red").parent, "job")
-    submit = command_of("demo", cluster["names"])[:-2]
-    subprocess.run(
-        [*submit, "build.py", source, "-o", f"{source}-out", *SMALL_FLAGS], cwd=ROOT, check=True, timeout=240
-    )
-    assert patchweave.verify(f"{source}-out").samples == 1
+@pytest.mark.parametrize("start", ["patchweave build s3:", "ray job submit"])
+def test_the_manuals_cluster_commands(start, cluster, store, tmp_path):
+    (line,) = (line for line in (ROOT / "docs/clusters.md").read_text().splitlines() if line.startswith(start))
+    source = upload(store, flat(tmp_path / "in/photos/a.png", "red").parents[1], start.split()[0])
+    line = re.sub(r"HEAD:(\d+)", lambda port: f"127.0.0.1:{cluster['names'][port[1]]}", line)
+    program, *arguments = line.replace("s3://bucket", source).split()
+    subprocess.run([Path(sys.executable).with_name(program), *arguments], cwd=ROOT, check=True, timeout=240)
+    assert patchweave.verify(f"{source}/dataset").samples == 1
 
 
 def test_s3_to_s3_while_a_node_dies_and_the_store_restarts(cluster, store, tmp_path):
-    for index in range(1100):  # past the 1,000 keys of one listing
-        noise(tmp_path / f"in/{index:04}.jpg", (64, 48), index) if index < 20 else os.link(
-            tmp_path / f"in/{index % 20:04}.jpg", tmp_path / f"in/{index:04}.jpg"
-        )
+    originals = [noise(tmp_path / f"in/{index:04}.jpg", (64, 48), index) for index in range(20)]
+    for index in range(20, 1100):  # past the 1,000 keys of one listing
+        os.link(originals[index % 20], tmp_path / f"in/{index:04}.jpg")
     source, flags = upload(store, tmp_path / "in", "many"), ("--size", 64, "--shard-samples", 25)
 
     def finished():

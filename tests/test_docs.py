@@ -1,4 +1,4 @@
-"""Runs every `sh` and `python` block of the manual. `console` blocks are run by test_install.py and test_cluster.py."""
+"""Runs every `sh` and `python` block of the manual. The install, cluster and benchmark tests run the others."""
 
 import os
 import re

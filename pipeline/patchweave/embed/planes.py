@@ -16,6 +16,7 @@ Doubles = NDArray[np.float64]
 
 _LIMIT = 127
 _BASIS_SHARE = 1 / 7  # of the directions, which costs under half as much as a plane
+_MOST_DIRECTIONS = 128  # finding more would slow the start of a job with very large weights
 _MOST_LEFT = 0.12  # if they leave more of the weights' norm, most patches need the fine plane anyway
 _PROBES = 32
 
@@ -66,7 +67,8 @@ def split(weights: Doubles) -> Planes:
 def _strongest_directions(weights: Doubles) -> Doubles:
     """Orthonormal columns. The three flat colours come first, because they are most of any picture."""
     flat = np.tile(np.eye(3), (len(weights) // 3, 1))
-    directions = weights[:, : 16 * round(min(weights.shape) * _BASIS_SHARE / 16)]  # products take 16 columns at a time
+    count = 16 * round(min(weights.shape) * _BASIS_SHARE / 16)  # products take 16 columns at a time
+    directions = weights[:, : min(count, _MOST_DIRECTIONS)]
     for _ in range(2):  # power iteration, since a full decomposition would be a tenth of a small job
         directions = np.linalg.qr(np.hstack([flat, weights @ (weights.T @ directions[:, 3:])])).Q
     return directions

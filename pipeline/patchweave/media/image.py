@@ -96,9 +96,8 @@ def read_header(image: Image.Image) -> ImageHeader:
     if kind == "PNG" and image.mode in ("RGB", "RGBA") and not image.info.keys() & {"transparency", "loop"}:
         is_plain = image.width * image.height <= _QUICK_PNG_PIXELS
     facts = ImageFacts(*orientation.sides(*image.size))
-    return ImageHeader(
-        facts, orientation, icc if isinstance(icc, bytes) else None, kind, image.mode if is_plain else None
-    )
+    plain_mode = image.mode if is_plain else None
+    return ImageHeader(facts, orientation, icc if isinstance(icc, bytes) else None, kind, plain_mode)
 
 
 def _orientation(image: Image.Image) -> Orientation:

@@ -1,1 +1,1 @@
-"""Units, workers and resuming."""
+"""Units, receipts and resuming."""
