@@ -1,7 +1,8 @@
 """Splits a patch embedding into parts that 8-bit products can apply to exact pixels.
 
-The weights are a coarse plane and a fine one for what that leaves over. Where a few directions hold nearly all of them,
-as in ViT, `basis @ mix` takes those first, and the rest is so small that most patches can do without the fine plane.
+The weights are a coarse plane and a fine one for what that leaves over. Where a few directions hold most of them, as in
+ViT, `basis @ mix` takes those first. The coarse plane is then rounded so that its errors cancel on pictures, and most
+patches can do without the fine plane.
 """
 
 from dataclasses import dataclass
@@ -10,15 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchweave.embed.weights import Floats
+from patchweave.plan.profile import Patching
 
 # In double precision, so that the order of a threaded sum cannot change how a weight is rounded.
 Doubles = NDArray[np.float64]
 
 _LIMIT = 127
-_BASIS_SHARE = 1 / 7  # of the directions, which costs under half as much as a plane
-_MOST_DIRECTIONS = 128  # finding more would slow the start of a job with very large weights
-_MOST_LEFT = 0.12  # if they leave more of the weights' norm, most patches need the fine plane anyway
-_PROBES = 32
+_BASIS_SHARE = 1 / 8  # of the directions, which costs under half as much as a plane
+_MOST_LEFT = 0.35  # if they leave more of the weights' norm, too many patches need the fine plane anyway
+_LONGEST_PATCH = 1536  # the work of rounding grows with its cube, and would slow the start of a job
+_GRAIN = 1e-5  # as a share of a picture's variance
+_PROBES = 16
+_BLOCK_ROWS = 32
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,7 +39,7 @@ class Plane:
 class Shortcut:
     basis: Plane
     mix: Floats
-    probe: Plane  # a few columns of the fine plane, scaled so that their product is about as long as that of them all
+    probe: Plane  # estimates what the fine plane would add
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,38 +49,83 @@ class Planes:
     shortcut: Shortcut | None
 
 
-def split(weights: Doubles) -> Planes:
-    """`weights` is (patch_length, width), with the channel last in each patch."""
-    directions = _strongest_directions(weights)
-    if np.linalg.norm(weights - directions @ (directions.T @ weights)) >= _MOST_LEFT * np.linalg.norm(weights):
-        coarse = _plane(weights)
-        return Planes(coarse, _plane(weights - coarse.values), None)
-    basis = _plane(directions)
+def inverted_bytes(patching: Patching) -> NDArray[np.bool_]:
+    """Those of a patch that enter as 255 - x. Neighbouring weights then differ in sign, and `_scale` is finer."""
+    return np.arange(patching.patch_length) % 2 == 1
+
+
+def split(weights: Doubles, patching: Patching) -> Planes:
+    """`weights` is (patch_length, width), for patches with the channel last and with `inverted_bytes`."""
+    if len(weights) <= _LONGEST_PATCH:
+        basis = _plane(_strongest_directions(weights))
+        spanning = basis.values
+        outside = weights - spanning @ (np.linalg.solve(spanning.T @ spanning, spanning.T) @ weights)
+        if np.linalg.norm(outside) < _MOST_LEFT * np.linalg.norm(weights):
+            return _with_shortcut(weights, basis, outside, _picture_covariance(patching))
+    coarse = _plane(weights)
+    return Planes(coarse, _plane(weights - coarse.values), None)
+
+
+def _with_shortcut(weights: Doubles, basis: Plane, outside: Doubles, covariance: Doubles) -> Planes:
     spanning = basis.values
-    inverse = np.linalg.solve(spanning.T @ spanning, spanning.T)
-    coarse = _plane(weights - spanning @ (inverse @ weights))
-    # Fitted after rounding, so that a patch inside the basis meets no rounding error at all.
+    shared = spanning.T @ covariance
+    predictor = np.linalg.solve(shared @ spanning, shared)  # of a picture's patch, from its place in the basis
+    coarse = _diffused_plane(outside, covariance - shared.T @ predictor)
+    # Fitted after rounding, so that it also makes up for the rounding errors that the basis can predict.
     rest = weights - coarse.values
-    mix = inverse @ rest
+    mix = predictor @ rest
     fine = _plane(rest - spanning @ mix)
-    largest = np.argsort(fine.scale, kind="stable")[-_PROBES:]
-    probe_scale = np.full(len(largest), np.linalg.norm(fine.scale) / len(largest) ** 0.5, np.float32)
-    return Planes(coarse, fine, Shortcut(basis, mix.astype(np.float32), Plane(fine.steps[:, largest], probe_scale)))
+    return Planes(coarse, fine, Shortcut(basis, mix.astype(np.float32), _probe(fine)))
+
+
+def _probe(fine: Plane) -> Plane:
+    """A few columns, scaled so that their product with a patch is about as long as that of them all."""
+    steps = fine.steps[:, np.argsort(fine.scale, kind="stable")[-_PROBES:]]
+    scale = np.linalg.norm(fine.values) / max(1.0, np.linalg.norm(steps.astype(np.float64)))
+    return Plane(steps, np.full(steps.shape[1], scale, np.float32))
 
 
 def _strongest_directions(weights: Doubles) -> Doubles:
-    """Orthonormal columns. The three flat colours come first, because they are most of any picture."""
-    flat = np.tile(np.eye(3), (len(weights) // 3, 1))
+    """Orthonormal columns."""
     count = 16 * round(min(weights.shape) * _BASIS_SHARE / 16)  # products take 16 columns at a time
-    directions = weights[:, : min(count, _MOST_DIRECTIONS)]
+    directions = weights[:, :count]
     for _ in range(2):  # power iteration, since a full decomposition would be a tenth of a small job
-        directions = np.linalg.qr(np.hstack([flat, weights @ (weights.T @ directions[:, 3:])])).Q
+        directions = np.linalg.qr(weights @ (weights.T @ directions)).Q
     return directions
 
 
+def _picture_covariance(patching: Patching) -> Doubles:
+    """Near pixels are alike, and so are the channels of one pixel. A poor guess here only costs time."""
+    y, x = np.indices((patching.temporal, patching.patch, patching.patch))[1:].reshape(2, -1)
+    places = 0.95 ** np.hypot(y[:, None] - y, x[:, None] - x) ** 1.2
+    signs = np.where(inverted_bytes(patching), -1.0, 1.0)
+    return np.kron(places, 1 + 0.03 * np.eye(3)) * np.outer(signs, signs) + _GRAIN * np.eye(len(signs))
+
+
+def _diffused_plane(values: Doubles, covariance: Doubles) -> Plane:
+    """Row by row, each making up for the errors before it, as far as its pixel predicts theirs."""
+    scale = _scale(values) * np.float32(1.02)  # room for what is passed on
+    factor = np.linalg.cholesky(covariance[::-1, ::-1] + _GRAIN * np.eye(len(values)))
+    shares = np.ascontiguousarray((factor / factor.diagonal()).T[::-1, ::-1])  # [i, j]: of row j's error, for row i
+    exact = values / scale
+    steps, errors = np.zeros_like(exact), np.zeros_like(exact)
+    for first in range(0, len(exact), _BLOCK_ROWS):
+        block = slice(first, first + _BLOCK_ROWS)
+        for row, wanted in enumerate(exact[block] + shares[block, :first] @ errors[:first], first):
+            wanted += shares[row, first:row] @ errors[first:row]
+            partner = steps[row - 1] if row % 2 else 0
+            steps[row] = wanted.round().clip(-_LIMIT - np.minimum(partner, 0), _LIMIT - np.maximum(partner, 0))
+            errors[row] = exact[row] - steps[row]
+    return Plane(steps.astype(np.int8), scale)
+
+
 def _plane(values: Doubles) -> Plane:
+    scale = _scale(values)
+    return Plane((values / scale).round().astype(np.int8), scale)
+
+
+def _scale(values: Doubles) -> Floats:
     # Without VNNI, x86 adds the products of rows 2k and 2k + 1 in 16 bits, so their sum must fit in a byte too.
     pairs = values[:-1:2] + values[1::2]
     peak = np.maximum(np.abs(values).max(axis=0), np.abs(pairs).max(axis=0))
-    scale = (peak / _LIMIT).clip(1e-30).astype(np.float32)
-    return Plane((values / scale).round().astype(np.int8), scale)
+    return np.asarray((peak / _LIMIT).clip(1e-30), np.float32)

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from patchweave.embed import graph
 from patchweave.embed.patches import Bytes
-from patchweave.embed.planes import Planes, Shortcut, split
+from patchweave.embed.planes import Planes, Shortcut, inverted_bytes, split
 from patchweave.embed.positions import positions_for
 from patchweave.embed.weights import Embedding, Floats
 from patchweave.errors import UsageError
 from patchweave.plan.profile import Patching
 
-_TOLERANCE = 5e-4  # of a token's length: half of the promised error, because the probe only estimates it
+_TOLERANCE = 3e-4  # of a token's length: well under the promised error, because the probe only estimates it
 _CHUNK_PATCHES = 256  # keeps the float32 intermediates in cache
 _CACHED_PATCHES = 1024
 
@@ -38,9 +38,12 @@ class Projector:
 
     def __init__(self, embedding: Embedding, patching: Patching) -> None:
         mean, std = (np.tile(value, patching.patch_length // 3) for value in (patching.mean, patching.std))
+        inverted = inverted_bytes(patching)
+        mean, std = np.where(inverted, 1 - mean, mean), np.where(inverted, -std, std)
+        self._inverter = inverted * np.uint8(255)
         weights = embedding.matrix / (255.0 * std[:, None])
         bias = (embedding.bias + (graph.CENTRE - 255 * mean) @ weights).astype(np.float32)
-        planes = split(weights)
+        planes = split(weights, patching)
         self._step = _both_planes(planes) if planes.shortcut is None else _fine_where_needed(planes, planes.shortcut)
 
         def offsets(rows: int, columns: int) -> Floats:
@@ -54,7 +57,7 @@ class Projector:
         """One time step of channels-last patches."""
         offsets = (self._small_offsets if len(patches) <= _CACHED_PATCHES else self._large_offsets)(rows, columns)
         parts = (slice(start, start + _CHUNK_PATCHES) for start in range(0, len(patches), _CHUNK_PATCHES))
-        chunks = [self._step(patches[part], offsets[part]) for part in parts]
+        chunks = [self._step(patches[part] ^ self._inverter, offsets[part]) for part in parts]
         return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
 
