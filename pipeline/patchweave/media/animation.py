@@ -11,7 +11,8 @@ from PIL import Image
 from patchweave import watchdog
 from patchweave.media.canvas import Canvas, Pixels
 from patchweave.media.container import refuse_long
-from patchweave.media.image import ImageHeader, open_image, read_header, render
+from patchweave.media.image_decode import render
+from patchweave.media.image_probe import ImageHeader, open_image, read_header
 from patchweave.options import Options
 from patchweave.plan.facts import VideoFacts
 

@@ -19,7 +19,7 @@ from patchweave.sources.blobs import open_blob
 # Pillow and PyAV are imported when first needed: most jobs use one of them, and start-up is much of a short job.
 if TYPE_CHECKING:
     from patchweave.media.animation import Animation
-    from patchweave.media.image import ImageHeader
+    from patchweave.media.image_probe import ImageHeader
     from patchweave.media.video_probe import Video
 
 
@@ -55,10 +55,9 @@ def probe(media: Media, limits: Options, samplings: Sequence[Sampling] = ()) -> 
             animation = probe_animation(file, limits)
             return Probe(media, animation.facts, animation=animation)
 
-        from patchweave.media.image import open_image, read_header
+        from patchweave.media.image_probe import probe_image
 
-        with open_image(file, limits.max_image_pixels) as image:
-            header = read_header(image)
+        header = probe_image(file, limits.max_image_pixels)
         return Probe(media, header.facts, image=header)
 
 
@@ -71,7 +70,7 @@ def decode(item: Probe, indices: Sequence[int], canvas: Canvas, limits: Options)
     blob = item.media.blobs[0]
     with _naming(blob), open_blob(blob) as file:
         if item.image:
-            from patchweave.media.image import decode_image
+            from patchweave.media.image_decode import decode_image
 
             frames = iter([decode_image(file, item.image, canvas)])
         elif item.animation:

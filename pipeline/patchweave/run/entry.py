@@ -100,7 +100,7 @@ def _absolute(options: Options) -> Options:
 
 
 def _pool(module: str, sources: Sequence[str], options: Options) -> Pool:
-    decoder = "video_probe" if sources and kind_of(sources[0]) == "video" else "image"
+    decoder = "video_probe" if sources and kind_of(sources[0]) == "video" else "image_probe"
     # Up to the first pattern, every node must see the sources.
     fixed = dict.fromkeys(re.sub(r"/[^/]*[*?[{].*", "", files.absolute(source)) or "/" for source in sources)
     return Pool(
