@@ -97,14 +97,17 @@ def test_every_token_is_accurate_whatever_its_patch_shows(family, tmp_path):
         assert max(map(relative_error, sample.media[0].tokens, expected)) < 1e-3
 
 
-@pytest.mark.parametrize("rank", [0, 1, 20, 192])
-def test_weights_of_any_rank_are_accurate(rank, photos, tmp_path):
+@pytest.mark.parametrize("name", ["static.png", "smooth.png"])
+@pytest.mark.parametrize(("rank", "grain"), [(0, 0), (1, 0), (20, 0), (192, 0), (20, 0.003), (20, 0.025)])
+def test_weights_of_any_rank_are_accurate(rank, grain, name, photos, tmp_path):
+    picture = photos / name if name == "static.png" else noise(tmp_path / name, (224, 224))
     torch.manual_seed(rank)
     kernel, bias = (torch.randn(200, rank) @ torch.randn(rank, 192) / 50).reshape(200, 3, 8, 8), torch.randn(200)
+    kernel += grain * torch.randn_like(kernel)
     weights = {"patch_embed.proj.weight": kernel, "patch_embed.proj.bias": bias, "pos_embed": torch.zeros(1, 784, 200)}
     save_file(weights, tmp_path / "w.safetensors")
-    (item,) = built(photos / "static.png", tmp_path / "out", weights=tmp_path / "w.safetensors")[0].media
-    values = torch.tensor(np.asarray(Image.open(photos / "static.png")) / 127.5 - 1).float().permute(2, 0, 1)
+    (item,) = built(picture, tmp_path / "out", weights=tmp_path / "w.safetensors")[0].media
+    values = torch.tensor(np.asarray(Image.open(picture)) / 127.5 - 1).float().permute(2, 0, 1)
     expected = torch.conv2d(values, kernel, bias, stride=8).flatten(1).T
     assert max(map(relative_error, item.tokens, expected)) < 1e-3
 

@@ -51,7 +51,7 @@ class Planes:
 
 def inverted_bytes(patching: Patching) -> NDArray[np.bool_]:
     """Those of a patch that enter as 255 - x. Neighbouring weights then differ in sign, and `_scale` is finer."""
-    return np.arange(patching.patch_length) % 2 == 1
+    return np.resize([False, True], patching.patch_length)
 
 
 def split(weights: Doubles, patching: Patching) -> Planes:
@@ -81,7 +81,7 @@ def _with_shortcut(weights: Doubles, basis: Plane, outside: Doubles, covariance:
 def _probe(fine: Plane) -> Plane:
     """A few columns, scaled so that their product with a patch is about as long as that of them all."""
     steps = fine.steps[:, np.argsort(fine.scale, kind="stable")[-_PROBES:]]
-    scale = np.linalg.norm(fine.values) / max(1.0, np.linalg.norm(steps.astype(np.float64)))
+    scale = np.linalg.norm(fine.values) / np.linalg.norm(steps).clip(1)
     return Plane(steps, np.full(steps.shape[1], scale, np.float32))
 
 
@@ -99,7 +99,7 @@ def _picture_covariance(patching: Patching) -> Doubles:
     y, x = np.indices((patching.temporal, patching.patch, patching.patch))[1:].reshape(2, -1)
     places = 0.95 ** np.hypot(y[:, None] - y, x[:, None] - x) ** 1.2
     signs = np.where(inverted_bytes(patching), -1.0, 1.0)
-    return np.kron(places, 1 + 0.03 * np.eye(3)) * np.outer(signs, signs) + _GRAIN * np.eye(len(signs))
+    return np.asarray(np.kron(places, 1 + 0.03 * np.eye(3)) * np.outer(signs, signs) + _GRAIN * np.eye(len(signs)))
 
 
 def _diffused_plane(values: Doubles, covariance: Doubles) -> Plane:
