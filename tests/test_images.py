@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+import patchweave
 from support import (
     CASES,
     QUADRANTS,
@@ -142,6 +143,46 @@ def test_pngs_have_exactly_the_pixels_that_pillow_shows(kind, tmp_path):
     expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     pixels = built(path, tmp_path / "out", store="patches", size=32)[0].media[0].pixels()[0]
     assert np.array_equal(pixels, expected)
+
+
+def segment(marker, data):
+    return bytes([0xFF, marker]) + struct.pack(">H", len(data) + 2) + data
+
+
+def jpeg_bytes(image, **settings):
+    file = io.BytesIO()
+    image.save(file, "JPEG", **settings)
+    return file.getvalue()
+
+
+def test_a_jpegs_size_and_turn_are_found_wherever_its_header_has_them(tmp_path):
+    plain, exif = jpeg_bytes(noise_image((48, 32))), Image.Exif()
+    exif[0x0112] = 6
+    scan, turn = plain.index(b"\xff\xda"), segment(0xE1, exif.tobytes())
+    thumbnail = segment(0xED, b"Photoshop 3.0\0" + jpeg_bytes(noise_image((8, 8))) + bytes(2000))
+    cases = {
+        "plain.jpg": plain,
+        "progressive.jpg": jpeg_bytes(noise_image((48, 32)), progressive=True),
+        "thumbnail-first.jpg": plain[:2] + thumbnail + plain[2:],
+        "long-comment.jpg": plain[:scan] + segment(0xFE, bytes(2000)) + plain[scan:],
+    }
+    for length in (0, *range(400, 420), 2000):  # EXIF on either side of the first kilobyte's end
+        cases[f"turned-{length}.jpg"] = plain[:scan] + segment(0xFE, bytes(length)) + turn + plain[scan:]
+    for name, data in cases.items():
+        (tmp_path / name).write_bytes(data)
+    dataset = built(tmp_path, tmp_path / "out", store="patches")
+    assert {sample.id: (sample.media[0].width, sample.media[0].height) for sample in dataset} == {
+        name: ImageOps.exif_transpose(Image.open(tmp_path / name)).size for name in cases
+    }
+
+
+def test_count_refuses_the_jpeg_headers_that_build_cannot_decode(tmp_path):
+    plain = jpeg_bytes(noise_image((48, 32)))
+    frame = plain.index(b"\xff\xc0")
+    (tmp_path / "twelve-bits.jpg").write_bytes(plain[: frame + 4] + b"\x0c" + plain[frame + 5 :])
+    (tmp_path / "no-height.jpg").write_bytes(plain[: frame + 5] + b"\0\0" + plain[frame + 7 :])
+    (tmp_path / "huge.jpg").write_bytes(plain[: frame + 5] + b"\xea\x60" * 2 + plain[frame + 9 :])
+    assert patchweave.count(tmp_path)["status"].to_pylist() == ["rejected"] * 3
 
 
 def test_cropping_a_turned_image_takes_the_same_pixels_as_turning_it_first(tmp_path):

@@ -53,7 +53,7 @@ def probe_image(file: IO[bytes], max_pixels: int) -> ImageHeader:
 
 
 def _bare_jpeg_header(head: bytes) -> ImageHeader | None:
-    """Most JPEGs from the web have no metadata, and libjpeg reads those in a tenth of Pillow's time."""
+    """Most JPEGs from the web have no metadata, and libjpeg reads those far quicker than Pillow."""
     if _METADATA.search(head) or not _COLOUR_FRAME.search(head):
         return None
     try:
