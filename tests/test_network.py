@@ -4,15 +4,32 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from support import COMMAND, need, own_network
 
 # Our own switches must be enough, so the ones that the test suite sets are left out.
 BARE = {
     name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "ORT_", "DO_NOT", "HF_HUB_OFF"))
 }
+# Ray finds a TPU by its device file, and then asks a cloud metadata address what kind it is.
+PRETEND_TPU = """
+import glob
+real = glob.glob
+glob.glob = lambda pattern, **more: ["/dev/accel0"] if pattern == "/dev/accel*" else real(pattern, **more)
+"""
+COUNT_TPUS = (
+    "from ray._private.accelerators import TPUAcceleratorManager as M; print(M.get_current_node_num_accelerators())"
+)
 
 
-def test_a_default_build_binds_and_connects_to_loopback_only(ray_sized_photos, tmp_path):
+@pytest.mark.parametrize("tpus", [0, 1])
+def test_a_default_build_binds_and_connects_to_loopback_only(tpus, ray_sized_photos, tmp_path):
+    environment = BARE
+    if tpus:
+        (tmp_path / "sitecustomize.py").write_text(PRETEND_TPU)
+        environment = BARE | {"PYTHONPATH": str(tmp_path)}
+        assert int(subprocess.check_output([*own_network(), sys.executable, "-c", COUNT_TPUS], env=environment)) == 1
     trace = [
         need(shutil.which("strace"), "strace"),
         "-f",
@@ -24,7 +41,7 @@ def test_a_default_build_binds_and_connects_to_loopback_only(ray_sized_photos, t
     ]
     build = [*COMMAND, "build", ray_sized_photos, "-o", tmp_path / "out", "--size", "32", "--workers", "2", "--json"]
     assert '"used_ray": true' in subprocess.check_output(
-        [*own_network(), *trace, *build], env=BARE, text=True, timeout=300
+        [*own_network(), *trace, *build], env=environment, text=True, timeout=300
     )
     calls = re.findall(
         r'(bind|connect|sendto)\(.*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"',

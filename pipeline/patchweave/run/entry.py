@@ -100,9 +100,11 @@ def _absolute(options: Options) -> Options:
 
 
 def _pool(module: str, sources: Sequence[str], options: Options) -> Pool:
-    decoder = "video_probe" if sources and kind_of(sources[0]) == "video" else "image_probe"
+    is_video = sources and kind_of(sources[0]) == "video"
+    preload = [f"patchweave.run.{module}", f"patchweave.media.{'video_probe' if is_video else 'image_probe'}"]
+    if module == "build_unit":
+        preload += [f"patchweave.media.{'video_decode' if is_video else 'image_decode'}"]
+        preload += ["onnxruntime"] * (options.store == "tokens")
     # Up to the first pattern, every node must see the sources.
     fixed = dict.fromkeys(re.sub(r"/[^/]*[*?[{].*", "", files.absolute(source)) or "/" for source in sources)
-    return Pool(
-        options, (f"patchweave.run.{module}", f"patchweave.media.{decoder}"), (*list(fixed)[:20], *options.media)
-    )
+    return Pool(options, tuple(preload), (*list(fixed)[:20], *options.media))

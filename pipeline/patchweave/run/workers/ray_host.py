@@ -1,4 +1,4 @@
-"""The Ray driver, and the only importer of Ray.
+"""The Ray driver.
 
 It is a process of its own. So the switches that keep Ray on loopback are set before Ray is imported, a Ray that the
 calling program uses is never touched, and whatever kills the caller also takes our Ray down.
@@ -11,15 +11,18 @@ import pickle
 import queue
 import re
 import shutil
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from patchweave import watchdog
 from patchweave.errors import PatchweaveError
+from patchweave.run.workers import ray_worker
 from patchweave.run.workers.child import connect_to_parent
 from patchweave.run.workers.guard import Guard
 from patchweave.run.workers.ray_link import HostSettings, code_version
@@ -78,6 +81,7 @@ def _start_embedded(ray: Any, settings: HostSettings) -> None:
     # agents serve autoscaling, logs, metrics and runtime environments, and would double the cost of starting.
     node.Node.start_api_server = node.Node.start_monitor = node.Node.start_log_monitor = lambda *_, **__: None
     start_process = services.start_ray_process
+    usual_worker = subprocess.list2cmdline([str(Path(node.__file__).absolute().parent / "workers/default_worker.py")])
 
     def start_without_agents(command: list[str], *arguments: Any, **keywords: Any) -> Any:
         flags = dict(flag.partition("=")[::2] for flag in command)
@@ -85,6 +89,7 @@ def _start_embedded(ray: Any, settings: HostSettings) -> None:
             # The raylet insists on a process and a port for each. This process just ends when the raylet does, and -1
             # means none. The one port that must be a number is never called without a runtime environment.
             command = [re.sub(r"^(--\w+_agent_command)=.*", r"\1=sh -c cat agent", flag) for flag in command]
+            command = [flag.replace(usual_worker, f"-P -m {ray_worker.__name__}") for flag in command]
             ports = {"METRICS_AGENT": -1, "METRICS_EXPORT": -1, "DASHBOARD_AGENT_LISTEN": -1, "RUNTIME_ENV_AGENT": 9}
             for name, port in ports.items():
                 _raylet.persist_port(
@@ -97,6 +102,7 @@ def _start_embedded(ray: Any, settings: HostSettings) -> None:
         "local",
         num_cpus=settings.workers,
         num_gpus=None if settings.wants_gpu else 0,
+        resources={"TPU": 0},  # Ray asks a cloud metadata address about any TPU that it finds
         object_store_memory=2**28,
         include_dashboard=False,
         log_to_driver=False,
@@ -106,6 +112,8 @@ def _start_embedded(ray: Any, settings: HostSettings) -> None:
 
 
 def _serve(settings: HostSettings, events: "queue.Queue[tuple[Any, ...]]", send: Callable[[Any], None]) -> None:
+    if settings.address is None:
+        ray_worker.import_lean_ray()
     import ray
 
     if settings.address is None:

@@ -10,6 +10,7 @@ import pkgutil
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,11 +73,22 @@ def prepare_worker(preload: tuple[str, ...]) -> None:
         mmap_threshold, trim_threshold, arena_max = -3, -1, -8
         for setting, value in ((mmap_threshold, 2**25), (trim_threshold, 2**26), (arena_max, 2)):
             ctypes.CDLL(None).mallopt(setting, value)
-    for module in preload:
-        pkgutil.resolve_name(module)
-    if "pyarrow" in sys.modules:
-        keep_pandas_out()
-    gc.freeze()  # or every full collection walks all that was imported
+    with importing():
+        for module in preload:
+            pkgutil.resolve_name(module)
+        if "pyarrow" in sys.modules:
+            keep_pandas_out()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """What is imported stays for good, so the garbage collector need not walk it, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_pandas_out() -> None:
