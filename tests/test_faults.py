@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import patchweave
+from patchweave.run.units import surely_outlasts
 from support import SMALL_FLAGS, by_id, descendants, is_gone, noise, run, started, tree, wait_for
 
 # The real decoder, except that it meets its end in native code on a file that says so.
@@ -101,6 +102,31 @@ def test_losing_the_embedded_ray_costs_only_time(victim, ray_sized_photos, unbro
         assert process.wait(240) == 0, process.stderr.read()
     wait_for(lambda: all(map(is_gone, family)), 10)
     assert tree(tmp_path) == unbroken
+
+
+def test_only_enough_media_names_make_a_job_plainly_long(tmp_path):
+    for index in range(2000):
+        (tmp_path / f"class{index % 4}").mkdir(exist_ok=True)
+        for suffix in ("JPG", "txt", "json"):
+            (tmp_path / f"class{index % 4}/{index}.{suffix}").touch()
+    sources = [str(tmp_path), str(tmp_path / "absent")]
+    assert surely_outlasts(sources, 1, workers=1)
+    assert not surely_outlasts(sources, 1.1, workers=1) and not surely_outlasts(sources, 1, workers=2)
+
+
+def test_a_ray_that_never_comes_up_costs_only_time(ray_sized_photos, unbroken, tmp_path):
+    (tmp_path / "ray.py").write_text("import time; time.sleep(1000)")
+    arguments = ("build", ray_sized_photos, "-o", tmp_path / "out", *SMALL_FLAGS, "--workers", 2, "--json")
+    assert not json.loads(run(*arguments, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout)["used_ray"]
+    assert tree(tmp_path / "out") == unbroken
+
+
+def test_a_job_whose_length_shows_only_when_listed_moves_from_children_to_ray(ray_sized_photos, unbroken, tmp_path):
+    with build(ray_sized_photos / "*.jpg", tmp_path) as process:
+        wait_for(lambda: descendants(process, "run.workers.guard"))
+        assert json.loads(process.communicate(timeout=240)[0])["used_ray"]
+    shards = {name: data for name, data in unbroken.items() if str(name).endswith(".arrow")}
+    assert shards and shards.items() <= tree(tmp_path).items()
 
 
 def test_random_kills_change_no_byte(ray_sized_photos, unbroken, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -63,7 +64,8 @@ def _builds(
     options, root = _absolute(options), files.absolute(root)
     with contextlib.ExitStack() as stack:
         workers = stack.enter_context(contextlib.ExitStack())
-        pool = workers.enter_context(_pool("build_unit", sources, options))
+        is_new = not files.is_remote(root) and not os.path.exists(f"{root}/state")
+        pool = workers.enter_context(_pool("build_unit", sources, options, is_new))
 
         from patchweave.run.builder import build_once
         from patchweave.run.job import build_job
@@ -99,7 +101,7 @@ def _absolute(options: Options) -> Options:
     return replace(options, media=folders)
 
 
-def _pool(module: str, sources: Sequence[str], options: Options) -> Pool:
+def _pool(module: str, sources: Sequence[str], options: Options, is_new_dataset: bool = False) -> Pool:
     is_video = sources and kind_of(sources[0]) == "video"
     preload = [f"patchweave.run.{module}", f"patchweave.media.{'video_probe' if is_video else 'image_probe'}"]
     if module == "build_unit":
@@ -107,4 +109,4 @@ def _pool(module: str, sources: Sequence[str], options: Options) -> Pool:
         preload += ["onnxruntime"] * (options.store == "tokens")
     # Up to the first pattern, every node must see the sources.
     fixed = dict.fromkeys(re.sub(r"/[^/]*[*?[{].*", "", files.absolute(source)) or "/" for source in sources)
-    return Pool(options, tuple(preload), (*list(fixed)[:20], *options.media))
+    return Pool(options, tuple(preload), (*list(fixed)[:20], *options.media), sources if is_new_dataset else ())

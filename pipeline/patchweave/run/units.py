@@ -1,7 +1,9 @@
 """Cuts the inputs into units. The cuts depend on the inputs alone, never on the number of workers."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -12,6 +14,7 @@ from patchweave.sources.names import kind_of
 _LEAST_SECONDS, _MOST_SECONDS = 0.1, 3.0
 _UNITS_AHEAD = 12  # a unit is this share of what is left, so units shrink and all workers end together
 _MOST_THREADS = 8
+_IMAGE_SECONDS = 2e-3  # however small it is
 
 
 class Unit(Struct, frozen=True):
@@ -40,8 +43,16 @@ def build_seconds(sample: Sample) -> float:
         elif part.kind == "video" and part.frame_rate is None:
             seconds += 0.02 + part.blobs[0].size * 2e-7
         else:
-            seconds += sum(2e-3 + blob.size * 8e-9 for blob in part.blobs if not blob.problem)
+            seconds += sum(_IMAGE_SECONDS + blob.size * 8e-9 for blob in part.blobs if not blob.problem)
     return seconds
+
+
+def surely_outlasts(sources: Sequence[str], seconds: float, workers: int) -> bool:
+    """Whether local folders hold `seconds` of building for each worker after its first unit, by their names alone."""
+    needed = math.ceil(workers * (seconds + _MOST_SECONDS) / _IMAGE_SECONDS)
+    names = (name for source in sources for _, _, found in os.walk(source) for name in found)
+    media = filter(kind_of, itertools.islice(names, 3 * needed))  # captions and metadata may lie between
+    return sum(1 for _ in itertools.islice(media, needed)) == needed
 
 
 def count_seconds(sample: Sample) -> float:

@@ -1,10 +1,12 @@
 """Hands tasks to workers, a bounded number at a time.
 
 Child processes take a job that is shorter than Ray's start-up, and the start of a longer one while Ray comes up.
+For a job that is plainly long, Ray comes up while the driver lists the inputs, and no child is needed.
 """
 
 import os
 import pickle
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +14,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, Self
 
 from patchweave.options import Options
+from patchweave.run.units import surely_outlasts
 from patchweave.run.workers.guard import Guard
 from patchweave.run.workers.tasks import Shared, Task
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from patchweave.run.workers.ray_link import RayLink
 
 _RAY_WORTH_SECONDS = 3.5  # of work for each worker
+_RAY_PATIENCE_SECONDS = 5  # children then start on a long job after all
 
 
 def available_cores() -> int:
@@ -32,8 +36,10 @@ def available_cores() -> int:
 
 
 class Pool:
-    def __init__(self, options: Options, preload: tuple[str, ...], paths: tuple[str, ...] = ()) -> None:
-        """Starts the first worker at once, so that its imports overlap the driver's own start."""
+    def __init__(
+        self, options: Options, preload: tuple[str, ...], paths: tuple[str, ...], new_sources: Sequence[str]
+    ) -> None:
+        """Starts Ray or a first child at once, to overlap the driver's start. `new_sources` are to be built whole."""
         self.workers = options.workers or available_cores()
         self.used_ray = False
         self._options, self._preload, self._paths = options, preload, paths
@@ -42,9 +48,11 @@ class Pool:
         self._guards: list[Guard] = []
         self._idle: list[Guard] = []
         self._ray_tasks: set[Future[Any]] = set()
+        self._no_children_until = 0.0
         self.share(None)
-        if options.ray:
+        if options.ray or surely_outlasts(new_sources, _RAY_WORTH_SECONDS, self.workers):
             self._start_ray()
+            self._no_children_until = time.monotonic() + _RAY_PATIENCE_SECONDS
         else:
             self._idle.append(self._new_guard())
 
@@ -160,8 +168,10 @@ class Pool:
                 self._options.workers if self._options.ray and self._options.workers else 2 * max(1, self._link.cpus)
             )
             return len(self._ray_tasks) < limit
-        if self._link and not self._link.settled.done() and (self._options.ray or self._wants_gpu):
-            return False  # an encoder must not run on a CPU here and on a GPU later
+        # An encoder must not run on a CPU here and on a GPU later.
+        waits_for_ray = self._options.ray or self._wants_gpu or time.monotonic() < self._no_children_until
+        if self._link and not self._link.settled.done() and waits_for_ray:
+            return False
         return sum(guard.is_open for guard in self._guards) - len(self._idle) < self.workers
 
     def _submit(self, task: Task) -> Future[Any]:
