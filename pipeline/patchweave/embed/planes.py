@@ -50,12 +50,12 @@ class Planes:
 
 
 def inverted_bytes(patching: Patching) -> NDArray[np.bool_]:
-    """Those of a patch that enter as 255 - x. Neighbouring weights then differ in sign, and `_scale` is finer."""
+    """Mark the bytes of a patch that enter as 255 - x. Neighbouring weights then differ in sign, for a finer scale."""
     return np.resize([False, True], patching.patch_length)
 
 
 def split(weights: Doubles, patching: Patching) -> Planes:
-    """`weights` is (patch_length, width), for patches with the channel last and with `inverted_bytes`."""
+    """Split (patch_length, width) weights, for channels-last patches with `inverted_bytes`, into 8-bit planes."""
     if len(weights) <= _LONGEST_PATCH:
         basis = _plane(_strongest_directions(weights))
         spanning = basis.values
@@ -79,14 +79,14 @@ def _with_shortcut(weights: Doubles, basis: Plane, outside: Doubles, covariance:
 
 
 def _probe(fine: Plane) -> Plane:
-    """A few columns, scaled so that their product with a patch is about as long as that of them all."""
+    """Pick a few columns, scaled so that their product with a patch is about as long as that of all columns."""
     steps = fine.steps[:, np.argsort(fine.scale, kind="stable")[-_PROBES:]]
     scale = np.linalg.norm(fine.values) / np.linalg.norm(steps).clip(1)
     return Plane(steps, np.full(steps.shape[1], scale, np.float32))
 
 
 def _strongest_directions(weights: Doubles) -> Doubles:
-    """Orthonormal columns."""
+    """Find orthonormal columns that span most of the weights."""
     count = 16 * round(min(weights.shape) * _BASIS_SHARE / 16)  # products take 16 columns at a time
     directions = weights[:, :count]
     for _ in range(2):  # power iteration, since a full decomposition would be a tenth of a small job
@@ -95,7 +95,7 @@ def _strongest_directions(weights: Doubles) -> Doubles:
 
 
 def _picture_covariance(patching: Patching) -> Doubles:
-    """Near pixels are alike, and so are the channels of one pixel. A poor guess here only costs time."""
+    """Model how alike the bytes of a picture's patch are. A poor guess here costs time, never accuracy."""
     y, x = np.indices((patching.temporal, patching.patch, patching.patch))[1:].reshape(2, -1)
     places = 0.95 ** np.hypot(y[:, None] - y, x[:, None] - x) ** 1.2
     signs = np.where(inverted_bytes(patching), -1.0, 1.0)
@@ -103,7 +103,7 @@ def _picture_covariance(patching: Patching) -> Doubles:
 
 
 def _diffused_plane(values: Doubles, covariance: Doubles) -> Plane:
-    """Row by row, each making up for the errors before it, as far as its pixel predicts theirs."""
+    """Round the weights row by row, so that each row makes up for the errors of the pixels that it predicts."""
     scale = _scale(values) * np.float32(1.02)  # room for what is passed on
     factor = np.linalg.cholesky(covariance[::-1, ::-1] + _GRAIN * np.eye(len(values)))
     shares = np.ascontiguousarray((factor / factor.diagonal()).T[::-1, ::-1])  # [i, j]: of row j's error, for row i
