@@ -1,19 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin
 
-.PHONY: demo test lint benchmark cluster
+.PHONY: demo test test-all lint wheels benchmark cluster
 
 demo: .venv/.installed
 	$(BIN)/patchweave demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-all: test
+	$(BIN)/python $(PYTEST) -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every dependency must have a wheel on each platform. pip would read the markers for this machine, so uv resolves them.
+wheels: .venv/.installed-dev
+	for platform in $(PLATFORMS); do \
+	    MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile pyproject.toml --extra cluster --extra torch --quiet \
+	        --only-binary :all: --python-platform $$platform >/dev/null || exit 1; \
+	done
 
 # MEDIA=folder takes real photos and videos in place of drawn ones; ONLY="photos clips" runs some cases.
 # FLAGS go to benchmarks/run.py.
