@@ -23,7 +23,7 @@ import patchweave
 from patchweave.embed.patches import patchify
 from patchweave.embed.projector import Projector
 from patchweave.embed.weights import read_embedding
-from patchweave.run.workers.tasks import prepare_worker
+from patchweave.executors.tasks import prepare_worker
 
 RACE, KIND, SOURCE = sys.argv[1:]
 PROFILE = patchweave.profile("qwen2-vl" if RACE == "qwen" else "vit-b16")

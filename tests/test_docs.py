@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import patchweave
-from patchweave.options import Options
-from patchweave.plan.catalogue import PROFILES
+from patchweave.config.parsing import FIELDS
+from patchweave.models.catalogue import PROFILES
 from patchweave.shards.schema import BUDGET, ITEM_FIELDS, SAMPLES
 from support import CHAT, ROOT, built, noise, video, write_lines
 
@@ -75,7 +75,7 @@ def test_each_recipe_builds(recipe, source, store, layout, frames, workspace, tm
 
 def test_every_setting_profile_and_column_is_documented():
     for page, names in {
-        "configuration": Options.__struct_fields__,
+        "configuration": FIELDS,
         "profiles": [*PROFILES, *BUDGET.names],
         "format": [*SAMPLES.names, *ITEM_FIELDS],
     }.items():

@@ -10,8 +10,7 @@ import pytest
 import yaml
 
 import patchweave
-from patchweave.api import gather_options
-from patchweave.run.profiles import resolve_profile
+from patchweave.models.resolve import resolve_profile
 from patchweave.sources.discover import expand_sources, read_sources
 from patchweave.sources.listing import Listing
 from support import CASES, ROOT, SMALL, built, flat, video
@@ -117,7 +116,7 @@ def test_mutated_manifest_files(name, tmp_path):
     for _ in range(25):
         path.write_bytes(mutated_bytes(original, draws))
         try:
-            ((_, found),) = read_sources(expand_sources([str(path)]), gather_options(None, {})[0], Counter())
+            ((_, found),) = read_sources(expand_sources([str(path)]), gather_settings(None, {})[0].sources, Counter())
             samples = [
                 sample for entry in found for sample in (entry.read() if isinstance(entry, Listing) else [entry])
             ]
@@ -145,12 +144,12 @@ def test_mutated_configs(tmp_path):
         try:
             is_profile = number % 3 and not number % 2
             options = (
-                gather_options(None, {"model": tmp_path / "a.yaml"})
+                gather_settings(None, {"model": tmp_path / "a.yaml"})
                 if is_profile
-                else gather_options(tmp_path / "a.yaml", {})
+                else gather_settings(tmp_path / "a.yaml", {})
             )
             outcomes["tokens"] += (
-                resolve_profile(options[0]).video(width=64, height=64, frame_count=9, frame_rate=3).visual_tokens > 0
+                resolve_profile(options[0].dataset).video(width=64, height=64, frame_count=9, frame_rate=3).visual_tokens > 0
             )
         except patchweave.UsageError:
             outcomes["error"] += 1

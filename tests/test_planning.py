@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from patchweave.plan.catalogue import PROFILES
+from patchweave.models.catalogue import PROFILES
 from patchweave.plan.facts import ImageFacts, VideoFacts, steady_video
 from patchweave.plan.frames import Sampling, choose_frames, span_of
 from patchweave.plan.overflow import ItemPiece, TextPiece, apply_policy, items_of, row_length

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 
 import patchweave
-from patchweave.plan.catalogue import PROFILES
+from patchweave.models.catalogue import PROFILES
 from support import CASES
 
 sides = st.integers(1, 9000)

@@ -6,6 +6,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from patchweave.errors import Rejection
+
 Kind = Literal["image", "video"]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -21,7 +23,7 @@ class Blob(Struct, frozen=True, array_like=True, gc=False):
     inner: tuple[str | int, ...] = ()  # the way to a value inside a Parquet file or a JSON member
     data: bytes | None = None
     url: str = ""  # what to look for in the user's download
-    problem: str = ""
+    problem: Rejection | None = None
 
 
 class Text(Struct, frozen=True, array_like=True, tag="text", gc=False):
@@ -57,7 +59,7 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     id_is_given: bool = False  # a repeat of a given id is a fault; a derived id just gets a number
     url: str = ""
     note: str = ""
-    problem: str = ""
+    problem: Rejection | None = None
 
 
 def media_of(sample: Sample) -> list[Media]:

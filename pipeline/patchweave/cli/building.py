@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchweave import api
+from patchweave.api import NothingKept
 from patchweave.cli.flags import print_json
 from patchweave.report.words import counted, in_time
-from patchweave.run.entry import NothingKept
 
 if TYPE_CHECKING:
-    from patchweave.run.builder import BuildSummary
+    from patchweave.build.driver import BuildSummary
 
 
 def build_command(

@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
-from patchweave.api import gather_options
+from patchweave.api import counting
 from patchweave.cli.flags import print_json
+from patchweave.config.parsing import gather_settings
+from patchweave.config.settings import Settings
 from patchweave.errors import PatchweaveError, UsageError
-from patchweave.options import Options
-from patchweave.report.progress import progress_bar
-from patchweave.run.entry import run_count
 from patchweave.storage import files
 
 if TYPE_CHECKING:
-    from patchweave.run.count_unit import Counted
-    from patchweave.run.counter import Count
+    from patchweave.build.counting import Count, Counted
 
 
 def count_command(
@@ -34,14 +32,14 @@ def count_command(
         resolution, settings["size"] = settings["size"], None
     if bool(sources) == bool(resolution) or (duration and not resolution):
         raise UsageError("give sources, or else --resolution WxH, with --duration for a video")
-    options, models = gather_options(config, settings)
+    variants = gather_settings(config, settings)
     with contextlib.ExitStack() as stack:
         if resolution:
             count = _imagined(
-                resolution, duration, options.frame_rate if settings["frame_rate"] else 30, models, options
+                resolution, duration, variants[0].sources.frame_rate if settings["frame_rate"] else 30, variants
             )
         else:
-            count = stack.enter_context(run_count(sources, models, options, stack.enter_context(progress_bar())))
+            count = stack.enter_context(counting(sources, variants))
         results = count.results
         if output:
             from patchweave.report.budget_files import writing_budget
@@ -84,10 +82,8 @@ def _print_one(count: "Count", results: Iterator["Counted"], as_json: bool) -> b
 def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
     from patchweave.report.statistics import disk_bytes, gather
     from patchweave.report.terminal import print_statistics
-    from patchweave.run.workers.tasks import keep_pandas_out
     from patchweave.shards.schema import budget_table
 
-    keep_pandas_out()
     models = gather(budget_table(counted.rows) for counted in results)
     if as_json:
         summaries = [
@@ -101,24 +97,22 @@ def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> 
     return any(model.statuses["rejected"] < model.inputs for model in models)
 
 
-def _imagined(
-    resolution: str, duration: str | None, frame_rate: float, models: Sequence[str], options: Options
-) -> "Count":
+def _imagined(resolution: str, duration: str | None, frame_rate: float, variants: Sequence[Settings]) -> "Count":
+    from patchweave.build.counting import count_facts
     from patchweave.plan.facts import ImageFacts, steady_video
-    from patchweave.run.counter import count_facts
 
     size = re.fullmatch(r"([1-9]\d{0,5})[xX*]([1-9]\d{0,5})", resolution.strip())
     if not size:
         raise UsageError(f"resolution cannot be {resolution!r}: give it as 1920x1080")
     width, height = int(size[1]), int(size[2])
     if duration is None:
-        return count_facts(resolution, ImageFacts(width, height), models, options)
+        return count_facts(resolution, ImageFacts(width, height), variants)
     frames = round(parse_duration(duration) * frame_rate)
-    if not 0 < frames <= options.max_video_frames:
+    if not 0 < frames <= variants[0].sources.max_video_frames:
         raise UsageError(
-            f"that is {frames:,} frames; it must be from 1 to max_video_frames ({options.max_video_frames:,})"
+            f"that is {frames:,} frames; it must be from 1 to max_video_frames ({variants[0].sources.max_video_frames:,})"
         )
-    return count_facts(resolution, steady_video(width, height, frames, frame_rate), models, options)
+    return count_facts(resolution, steady_video(width, height, frames, frame_rate), variants)
 
 
 def parse_duration(text: str) -> float:

@@ -45,7 +45,7 @@ def demo_command(folder: str, output: str | None, settings: dict[str, Any]) -> N
             raise UsageError(f"{media} holds other files; give the demo a new folder")
         draw_media(media)
     dataset, page = output or str(media.parent / "dataset"), media.parent / "report.html"
-    print_build(api.build(media / "samples.jsonl", dataset, **settings), as_json=False)
+    print_build(api.build(media / "samples.jsonl", dataset, ray="local", **settings), as_json=False)
     click.echo()
     print_sample(api.open(dataset)["two-skies"])
     api.write_report(dataset, page)

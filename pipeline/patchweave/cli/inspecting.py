@@ -4,21 +4,18 @@ import sys
 
 import click
 import pyarrow.compute as pc
-from msgspec.structs import asdict
 
 from patchweave import api
+from patchweave.build.driver import summarise
 from patchweave.cli.flags import print_json
 from patchweave.errors import PatchweaveError
 from patchweave.loading.dataset import Dataset, StoredSample
 from patchweave.report.terminal import print_sample, print_summary, vanished_notice
 from patchweave.report.words import counted, inert
-from patchweave.run.builder import summarise
-from patchweave.run.workers.tasks import keep_pandas_out
-from patchweave.shards.schema import POSITION_COLUMNS
+from patchweave.shards.schema import POSITION_COLUMNS, item_cells
 
 
 def show_command(location: str, sample_id: str | None, as_json: bool) -> None:
-    keep_pandas_out()
     dataset = Dataset(location)
     manifest = dataset.manifest
     if sample_id is None:
@@ -30,7 +27,7 @@ def show_command(location: str, sample_id: str | None, as_json: bool) -> None:
     sample = _find(dataset, sample_id)
     if as_json:
         columns = {name: getattr(sample, name).tolist() for name in POSITION_COLUMNS}
-        print_json({"id": sample.id, **columns, "media": [asdict(item.record) for item in sample.media]})
+        print_json({"id": sample.id, **columns, "media": [item_cells(item.record) for item in sample.media]})
     else:
         print_sample(sample)
 
@@ -51,7 +48,6 @@ def _find(dataset: Dataset, sample_id: str) -> StoredSample:
 
 
 def verify_command(location: str, as_json: bool) -> None:
-    keep_pandas_out()
     result = api.verify(location)
     lines = list(result.problems)
     if result.damaged_shards:

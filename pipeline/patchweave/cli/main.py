@@ -23,9 +23,8 @@ def patchweave() -> None:
 @patchweave.command()
 @click.argument("sources", nargs=-1, required=True)
 @click.option("-o", "--output", required=True, metavar="OUT", help="Dataset folder or s3:// address.")
-@click.option("--model", metavar="NAME", help="Profile, YAML file or checkpoint.  [vit-b16]")
-@flags.building
-@flags.common
+@click.option("--watch", is_flag=True, help="Keep building as files land, until stopped.")
+@flags.settings(building=True)
 def build(
     sources: tuple[str, ...], output: str, config: str | None, as_json: bool, watch: bool, **settings: Any
 ) -> None:
@@ -41,12 +40,9 @@ def build(
 @patchweave.command()
 @click.argument("sources", nargs=-1)
 @click.option("-o", "--output", metavar="FILE", help="Write the budget as .parquet, .csv or .jsonl.")
-@click.option(
-    "--model", multiple=True, metavar="NAME", help="Profile, YAML file or checkpoint; repeat to compare.  [vit-b16]"
-)
 @click.option("--resolution", metavar="WxH", help="Count an imagined picture of this size, in place of sources.")
 @click.option("--duration", metavar="TIME", help="Make it a video: 90, 90s, 5m, 2h or 1:30:00, at --frame-rate or 30.")
-@flags.common
+@flags.settings(building=False, repeatable=("model",))
 def count(sources: tuple[str, ...], **arguments: Any) -> None:
     """Count tokens from headers, without decoding."""
     from patchweave.cli.counting import count_command

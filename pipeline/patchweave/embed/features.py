@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave import hub
 from patchweave.errors import PatchweaveError, UsageError
+from patchweave.models import hub
 from patchweave.plan.profile import Patching
 
 _MODEL_CLASSES = {

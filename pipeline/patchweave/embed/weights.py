@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave import hub
 from patchweave.errors import UsageError
+from patchweave.models import hub
 from patchweave.plan.profile import Patching
 
 Floats = NDArray[np.float32]

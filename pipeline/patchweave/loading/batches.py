@@ -12,7 +12,6 @@ from patchweave.loading.mrope import mrope_positions
 from patchweave.loading.windows import choose_window
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import attach_next, attach_previous
-from patchweave.shards.schema import value_type
 
 Batch = dict[str, Any]
 
@@ -39,7 +38,7 @@ def collate(rows: Sequence[Sequence[Member]], like: Dataset, context: int, max_i
     batch["sample_ids"] = [[] for _ in rows]
     boundaries = [0]
     items: list[tuple[int, ...]] = []
-    arrays = [np.zeros((0, manifest.width), value_type(manifest.store))]
+    arrays = [np.zeros((0, manifest.width), like.store.dtype)]
     for row, members in enumerate(rows):
         start, items_before = 0, len(items)
         for member in members:
@@ -52,7 +51,7 @@ def collate(rows: Sequence[Sequence[Member]], like: Dataset, context: int, max_i
     batch |= dict(zip(("item_rows", "item_numbers", "item_starts", "item_stops"), table.T.copy(), strict=False))
     batch["item_is_video"], batch["item_grids"] = table[:, 4] != 0, table[:, 5:].copy()
     batch["item_offsets"] = np.cumsum([len(array) for array in arrays])
-    batch["patches" if manifest.store == "encoded" else manifest.store] = _joined(arrays)
+    batch[like.store.batch_key] = _joined(arrays)
     batch["labels"] = np.where(batch["loss_mask"], batch["input_ids"], NO_LOSS)
     batch["cu_seqlens"] = np.array(boundaries, np.int32)
     return batch
@@ -96,10 +95,7 @@ def _add_sample(
         media = dataset.media_table(shard)
         grid = media.grids[media_row].tolist()
         items.append((row, items_in_row + number, offset + start, offset + stop, media.is_video[media_row], *grid))
-        if manifest.store == "encoded":
-            arrays.append(dataset.item(shard, media_row).tokens)
-        else:
-            arrays.append(media.payload(media_row).data.view(arrays[0].dtype).reshape(-1, manifest.width))
+        arrays.append(dataset.item(shard, media_row).tokens)
         rate = manifest.mrope_ticks_per_second
         rotary.append((stop, grid[1] // merge, grid[2] // merge, rate * media.step_seconds[media_row] if rate else 1))
     if manifest.mrope:

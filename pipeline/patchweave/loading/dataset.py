@@ -14,17 +14,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from patchweave.embed.patches import in_patch_order, patchify, unpatchify
-from patchweave.errors import DatasetError, UsageError
+from patchweave.config.settings import Location
+from patchweave.embed.patches import in_patch_order
+from patchweave.errors import DatasetError
 from patchweave.loading.cache import DEFAULT_CACHE_BYTES, Cache, cached, default_folder
-from patchweave.options import Location
 from patchweave.samples import Kind, part_id
 from patchweave.sequence.attachment import dense_mask
 from patchweave.shards import manifest as layout
-from patchweave.shards.manifest import Manifest
 from patchweave.shards.reader import MediaTable, SampleTable
-from patchweave.shards.schema import BUDGET, ItemRecord, Payload, value_type
+from patchweave.shards.schema import BUDGET, read_budget_table
 from patchweave.storage import files
+from patchweave.stores.base import Store
+from patchweave.stores.items import ItemRecord, Payload
 
 _OPEN_SHARDS = 16_384  # two mappings each, of the 65,530 that Linux allows
 
@@ -39,7 +40,7 @@ class StoredItem:
     frame_seconds: tuple[float, ...]
     record: ItemRecord
     payload: Payload
-    manifest: Manifest
+    store: Store
 
     def __repr__(self) -> str:
         return f"StoredItem({self.kind} {self.source!r}, {self.width}x{self.height}, grid {self.grid})"
@@ -47,26 +48,17 @@ class StoredItem:
     @property
     def tokens(self) -> NDArray[Any]:
         """(steps * rows * columns, width): what the store holds for each patch."""
-        if self.manifest.store == "encoded":
-            frames, patching = self.pixels(), self.manifest.patching
-            steps = (frames[first : first + patching.temporal] for first in range(0, len(frames), patching.temporal))
-            return np.concatenate([patchify(list(step), patching, patching.order) for step in steps])
-        return np.reshape(self.payload.data.view(value_type(self.manifest.store)), (-1, self.manifest.width))
+        return self.store.values(self.record, self.payload)
 
     def coordinates(self) -> NDArray[np.int64]:
         """(steps * rows * columns, 3): the time step, row and column of each row of `tokens`."""
         places = np.indices(self.grid).transpose(1, 2, 3, 0).reshape(-1, self.grid[2], 3)
-        return in_patch_order(places, self.manifest.patching.merge)
+        return in_patch_order(places, self.store.patching.merge)
 
     def pixels(self) -> NDArray[np.uint8]:
         """(frames, height, width, 3), as the model gets them before normalising."""
-        if self.manifest.store == "patches":
-            return unpatchify(self.payload.data, self.grid, self.manifest.patching)[: len(self.frame_seconds)]
-        if self.manifest.store == "encoded":
-            from patchweave.loading.encoded import decode_stored
-
-            return decode_stored(self.record, self.payload, self.manifest.patching)
-        raise UsageError(f"the {self.manifest.store} store holds no pixels; build with --store patches or encoded")
+        frames = self.store.pixels(self.record, self.payload, range(len(self.frame_seconds)))
+        return np.stack([view for views in frames for view in views])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -106,6 +98,7 @@ class Dataset:
         self._forget()
 
     def _forget(self) -> None:
+        self.store = self.manifest.open_store()
         # A mapped file takes up the cache's disk even after eviction.
         held = self.shards_in_cache or _OPEN_SHARDS
         self.sample_table = functools.lru_cache(_OPEN_SHARDS)(self._open_samples)
@@ -163,7 +156,7 @@ class Dataset:
         table = self.media_table(shard)
         r = table.record(row)
         return StoredItem(
-            r.kind, r.source, r.width, r.height, r.grid, r.frame_seconds, r, table.payload(row), self.manifest
+            r.kind, r.source, r.width, r.height, r.grid, r.frame_seconds, r, table.payload(row), self.store
         )
 
     def budget(self) -> Any:
@@ -171,10 +164,8 @@ class Dataset:
         return pa.concat_tables([BUDGET.empty_table(), *map(self.shard_budget, range(len(self.manifest.shards)))])
 
     def shard_budget(self, shard: int) -> Any:
-        import pyarrow.parquet as pq
-
-        with self._file(shard, "budget") as path, pq.ParquetFile(path) as file:
-            return file.read()
+        with self._file(shard, "budget") as path:
+            return read_budget_table(path)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -189,7 +180,7 @@ class Dataset:
 
     def _open_media(self, shard: int) -> MediaTable:
         with self._file(shard, "media") as path:
-            return MediaTable(path, self.manifest.store)
+            return MediaTable(path, self.store)
 
     @contextlib.contextmanager
     def _file(self, shard: int, table: str) -> Iterator[str]:

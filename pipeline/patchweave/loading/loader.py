@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from patchweave.config.parsing import parse_context
+from patchweave.config.settings import Location
 from patchweave.errors import UsageError
 from patchweave.loading.batches import Batch, Member, collate
 from patchweave.loading.cache import DEFAULT_CACHE_BYTES
 from patchweave.loading.dataset import Dataset
 from patchweave.loading.order import DRAWS, EpochPlan, Mix, Recipe, Source, plan_epoch, random_bits
 from patchweave.loading.presets import PRESETS, Preset, refuse_mismatch
-from patchweave.options import Location, parse_context
 from patchweave.plan.facts import Integers
 
 _MUST_MATCH = ("store", "layout", "width", "patching", "control_ids", "tokenizer_sha256", "weights_sha256", "mrope")

@@ -12,7 +12,8 @@ from patchweave.errors import UsageError
 from patchweave.loading.batches import Batch
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import dense_mask
-from patchweave.shards.manifest import Description
+from patchweave.shards.description import Description
+from patchweave.stores.table import STORES
 
 Preset = Literal["idefics", "open-flamingo", "qwen2-vl", "llava", "causal-lm"]
 
@@ -29,7 +30,7 @@ def refuse_mismatch(preset: str, description: Description, packs: bool) -> None:
     if preset not in PRESETS:
         raise UsageError(f"preset {preset!r} is unknown; choose from {', '.join(PRESETS)}")
     layout = "cross" if preset in ("idefics", "open-flamingo") else "inline"
-    stores = ("tokens", "features") if preset == "causal-lm" else ("patches", "encoded")
+    stores = [name for name, store in STORES.items() if store.has_pixels != (preset == "causal-lm")]
     if description.layout != layout or description.store not in stores:
         raise UsageError(
             f"the {preset} preset needs a dataset built with --layout {layout} and --store {' or '.join(stores)}"

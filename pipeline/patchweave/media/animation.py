@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from patchweave import watchdog
+from patchweave.config.settings import SourceSettings
 from patchweave.media.canvas import Canvas, Pixels
 from patchweave.media.container import refuse_long
 from patchweave.media.image_decode import render
 from patchweave.media.image_probe import ImageHeader, open_image, read_header
-from patchweave.options import Options
 from patchweave.plan.facts import VideoFacts
 
 
@@ -23,7 +23,7 @@ class Animation:
     header: ImageHeader
 
 
-def probe_animation(file: IO[bytes], limits: Options) -> Animation:
+def probe_animation(file: IO[bytes], limits: SourceSettings) -> Animation:
     with open_image(file, min(limits.max_image_pixels, limits.max_video_pixels)) as image:
         header = read_header(image)
         # The other pictures of an MPO, HEIC or TIFF are previews and pages, not time.

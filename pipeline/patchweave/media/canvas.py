@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave.plan.geometry import Placement
+from patchweave.plan.geometry import Placement, View
 from patchweave.plan.profile import Filter, Patching
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), sRGB
@@ -54,6 +54,6 @@ class Canvas:
 
 
 @functools.lru_cache(maxsize=1024)
-def canvas_for(patching: Patching, rows: int, columns: int, placement: Placement) -> Canvas:
+def canvas_for(patching: Patching, view: View) -> Canvas:
     fill = tuple(min(255, max(0, round(255 * mean))) for mean in patching.mean)
-    return Canvas(columns * patching.patch, rows * patching.patch, placement, patching.filter, fill)
+    return Canvas(view.columns * patching.patch, view.rows * patching.patch, view.placement, patching.filter, fill)

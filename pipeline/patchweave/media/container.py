@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from patchweave import watchdog
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
 from patchweave.media.signatures import HEAD_BYTES, is_mp4, why_unreadable
-from patchweave.options import Options
 
 # No protocol is called `none`, and no format on this list follows references to other files.
 _SEALED = {"protocol_whitelist": "none", "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"}
@@ -28,12 +28,14 @@ def open_container(file: IO[bytes], max_pixels: int) -> Iterator[Any]:
     try:
         container = av.open(_Nameless(file), "r", name, probing, _SEALED, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError):
-        raise SampleError(why_unreadable(head, "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg")) from None
+        raise SampleError(
+            "damaged", why_unreadable(head, "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg")
+        ) from None
     try:
         with container:
             yield container
     except av.FFmpegError as error:
-        raise SampleError(f"the video is damaged ({error.strerror})") from None
+        raise SampleError("damaged", f"the video is damaged ({error.strerror})") from None
 
 
 class _Nameless:
@@ -55,10 +57,10 @@ def main_stream(container: Any) -> Any:
 
     streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not streams:
-        raise SampleError("it has no video stream" + (", only audio" if container.streams.audio else ""))
+        raise SampleError("damaged", "it has no video stream" + (", only audio" if container.streams.audio else ""))
     streams = [stream for stream in streams if stream.codec_context is not None and stream.time_base]
     if not streams:
-        raise SampleError("its video codec is not supported; convert it to H.264")
+        raise SampleError("damaged", "its video codec is not supported; convert it to H.264")
     return max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & Disposition.default)))
 
 
@@ -91,16 +93,18 @@ def from_first_key(container: Any, stream: Any) -> Iterator[Any]:
     return itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
 
 
-def refuse_large(width: int, height: int, limits: Options) -> None:
+def refuse_large(width: int, height: int, limits: SourceSettings) -> None:
     if width * height > limits.max_video_pixels:
-        raise SampleError(f"{width}x{height} is past max_video_pixels ({limits.max_video_pixels:,})")
+        raise SampleError("damaged", f"{width}x{height} is past max_video_pixels ({limits.max_video_pixels:,})")
 
 
-def refuse_long(frames: int, seconds: float, limits: Options) -> None:
+def refuse_long(frames: int, seconds: float, limits: SourceSettings) -> None:
     if frames > limits.max_video_frames:
-        raise SampleError(f"it has more frames than max_video_frames ({limits.max_video_frames:,})")
+        raise SampleError("damaged", f"it has more frames than max_video_frames ({limits.max_video_frames:,})")
     if seconds > limits.max_video_seconds:
-        raise SampleError(f"{seconds:,.0f} s is longer than max_video_seconds ({limits.max_video_seconds:,g})")
+        raise SampleError(
+            "damaged", f"{seconds:,.0f} s is longer than max_video_seconds ({limits.max_video_seconds:,g})"
+        )
 
 
 def refuse_truncated(head: bytes, size: int) -> None:
@@ -114,4 +118,6 @@ def refuse_truncated(head: bytes, size: int) -> None:
         if (length := int.from_bytes(head[start : start + width]) & unknown) != unknown:
             declared = start + width + length
     if declared > size + 1:  # some writers count a final padding byte that they leave out
-        raise SampleError(f"the video is truncated: it has {size:,} of the {declared:,} bytes that its header gives")
+        raise SampleError(
+            "damaged", f"the video is truncated: it has {size:,} of the {declared:,} bytes that its header gives"
+        )

@@ -41,7 +41,7 @@ def render(image: Image.Image, header: ImageHeader, canvas: Canvas, scale: int =
     nclx = image.info.get("nclx_profile") or {}
     image = _opaque(image)
     if scale == 1 and header.orientation.sides(*image.size) != (header.facts.width, header.facts.height):
-        raise SampleError("its pixels do not have the size that its header gives")
+        raise SampleError("damaged", "its pixels do not have the size that its header gives")
     size, options = _resizing(header.facts, header.orientation, canvas, scale)
     small = Image.new(image.mode, size)
     simd.Resizer().resize_pil(image, small, options)
@@ -62,7 +62,7 @@ def _decode_jpeg(data: bytes, header: ImageHeader, scale: int) -> Pixels | None:
         return np.asarray(simplejpeg.decode_jpeg(whole, **reduced))
     except (ValueError, MemoryError) as error:
         if _MISSING_PIXELS.search(str(error)):
-            raise SampleError(f"the image is truncated or damaged ({error})") from None
+            raise SampleError("damaged", f"the image is truncated or damaged ({error})") from None
         return None
 
 

@@ -71,16 +71,16 @@ def open_image(file: IO[bytes], max_pixels: int) -> Iterator[Image.Image]:
     try:
         image = _identify(file)
         if image.width * image.height > max_pixels:
-            raise SampleError(f"{image.width}x{image.height} is past max_image_pixels ({max_pixels:,})")
+            raise SampleError("damaged", f"{image.width}x{image.height} is past max_image_pixels ({max_pixels:,})")
         yield image
     except PatchweaveError:
         raise
     except Image.DecompressionBombError:
-        raise SampleError(f"its size is past max_image_pixels ({max_pixels:,})") from None
+        raise SampleError("damaged", f"its size is past max_image_pixels ({max_pixels:,})") from None
     except MemoryError:
-        raise SampleError("there was not enough memory to decode it; free some and use --retry") from None
+        raise SampleError("damaged", "there was not enough memory to decode it; free some and use --retry") from None
     except Exception as error:  # on bad bytes Pillow's plugins raise nearly every built-in type
-        raise SampleError(f"the image is truncated or damaged ({error})") from None
+        raise SampleError("damaged", f"the image is truncated or damaged ({error})") from None
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
@@ -90,7 +90,7 @@ def _identify(file: IO[bytes]) -> Image.Image:
     with contextlib.suppress(UnidentifiedImageError):
         return Image.open(file, formats=_OTHER_FORMATS)
     file.seek(0)
-    raise SampleError(why_unreadable(file.read(HEAD_BYTES), "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC"))
+    raise SampleError("damaged", why_unreadable(file.read(HEAD_BYTES), "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC"))
 
 
 @functools.cache

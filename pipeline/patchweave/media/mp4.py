@@ -38,14 +38,14 @@ def read_movie(file: IO[bytes], size: int) -> Movie:
                 if b"mvex" not in moov:
                     break  # its index will show whether all the data is there
             elif moov and stop > size and name in (b"moof", b"mdat"):
-                raise SampleError("the video is truncated: the file ends inside a fragment")
+                raise SampleError("damaged", "the video is truncated: the file ends inside a fragment")
         if not moov:
-            raise SampleError("the video is truncated or was never finished: it has no index (moov box)")
+            raise SampleError("damaged", "the video is truncated or was never finished: it has no index (moov box)")
         outer = _matrix(_read(file, moov[b"mvhd"], 128), 36, 48)
         tracks = (_video_track(file, _children(file, trak), outer) for trak in moov.get(b"trak", ()))
         return Movie(dict(filter(None, tracks)), b"mvex" in moov)
     except (struct.error, LookupError):
-        raise SampleError("the video's header is damaged") from None
+        raise SampleError("damaged", "the video's header is damaged") from None
 
 
 def _video_track(file: IO[bytes], trak: dict[bytes, list[Box]], outer: Matrix) -> tuple[int, Track] | None:

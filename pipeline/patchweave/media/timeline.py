@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
 from patchweave.media.container import is_matroska, packets_of, refuse_long
 from patchweave.media.mp4 import Track
-from patchweave.options import Options
 from patchweave.plan.facts import Integers
 
 NO_TIME = -(2**63)
@@ -50,7 +50,9 @@ def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmen
     count = len(entries)
     if count and entries[count - 1].pos + entries[count - 1].size > file_size:
         there = sum(entry.pos + entry.size <= file_size for entry in entries)
-        raise SampleError(f"the video is truncated: its header promises {count:,} frames, and {there:,} are there")
+        raise SampleError(
+            "damaged", f"the video is truncated: its header promises {count:,} frames, and {there:,} are there"
+        )
     runs, offsets = track.offset_runs.T
     if is_fragmented or not count or first is None or first.pts is None or first.pos != entries[0].pos:
         return None
@@ -67,7 +69,7 @@ def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmen
     return _timed(pts, flags & 1 != 0, (flags & 2 != 0) | (sizes == 0), stream.duration, 0)
 
 
-def read_packets(packets: Iterable[Any], stream: Any, limits: Options) -> Packets:
+def read_packets(packets: Iterable[Any], stream: Any, limits: SourceSettings) -> Packets:
     codec, hides_untimed = stream.codec_context.name, is_matroska(stream.container)
     columns = array.array("q")
     previous, has_empty_frames = None, False
@@ -90,7 +92,7 @@ def read_packets(packets: Iterable[Any], stream: Any, limits: Options) -> Packet
 
 def from_packets(packets: Packets, stream: Any, times_are_true: bool) -> Timeline:
     if not len(packets.pts):
-        raise SampleError("it has no frame that can be decoded")
+        raise SampleError("damaged", "it has no frame that can be decoded")
     if times_are_true and packets.pts[packets.is_key | ~packets.is_hidden].min() > NO_TIME:
         last_duration = int(packets.durations[packets.pts.argmax()])
         timeline = _timed(packets.pts, packets.is_key, packets.is_hidden, None, last_duration)
@@ -145,7 +147,7 @@ def _timed(pts: Integers, is_key: Any, is_hidden: Any, duration: int | None, las
 
 def _counted(stamps: Integers, stream: Any, keys: Integers) -> Timeline:
     if not len(stamps):
-        raise SampleError("it has no frame that can be decoded")
+        raise SampleError("damaged", "it has no frame that can be decoded")
     times = np.sort(stamps)
     nominal = 1 / ((stream.guessed_rate or stream.average_rate or Fraction(25)) * stream.time_base)
     restarts = times[0] > NO_TIME and (np.maximum.accumulate(stamps) - stamps).max() > _REORDER_PACKETS * nominal

@@ -41,7 +41,7 @@ def decode_video(
                 done += 1
             return
     seconds = float(int(video.facts.ticks[indices[done]]) * video.facts.tick_seconds)
-    raise SampleError(f"the video is damaged or truncated: its frame at {seconds:.2f} s cannot be decoded")
+    raise SampleError("damaged", f"the video is damaged or truncated: its frame at {seconds:.2f} s cannot be decoded")
 
 
 class _Decoder:
@@ -172,7 +172,7 @@ def _pixels(frame: Any, scaler: VideoReformatter, orientation: Orientation, canv
     """One pass scales and converts by the frame's own matrix and range, whatever size the frame has."""
     place = canvas.placement
     if place.width * place.height > max(_MAX_SCALED_PIXELS, canvas.width * canvas.height):
-        raise SampleError("the video is too thin to scale and crop")
+        raise SampleError("damaged", "the video is too thin to scale and crop")
     width, height = orientation.sides(place.width, place.height)
     tags = (int(frame.color_trc), int(frame.color_primaries))
     has_alpha = any(component.is_alpha for component in frame.format.components)

@@ -11,6 +11,7 @@ from typing import IO, Any
 import av
 import numpy as np
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
 from patchweave.media import container as containers
 from patchweave.media import timeline as timelines
@@ -18,7 +19,6 @@ from patchweave.media.canvas import Orientation
 from patchweave.media.mp4 import Matrix, Movie, read_movie
 from patchweave.media.signatures import HEAD_BYTES, is_mp4
 from patchweave.media.timeline import Timeline
-from patchweave.options import Options
 from patchweave.plan import frames as frame_choice
 from patchweave.plan.facts import VideoFacts
 from patchweave.plan.frames import Sampling
@@ -44,7 +44,9 @@ class _Picture:
     pixel_aspect: Fraction | None
 
 
-def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, samplings: Sequence[Sampling]) -> Video:
+def probe_video(
+    file: IO[bytes], size: int, media: Media, limits: SourceSettings, samplings: Sequence[Sampling]
+) -> Video:
     """Given all the `samplings` that will be planned, a long Matroska file's timeline may hold just what they need."""
     head = file.read(HEAD_BYTES)
     containers.refuse_truncated(head, size)
@@ -70,7 +72,7 @@ def probe_video(file: IO[bytes], size: int, media: Media, limits: Options, sampl
         aspect = stream.sample_aspect_ratio or picture.pixel_aspect or 1
         width, height = orientation.sides(round(picture.width * aspect), picture.height)
         if width <= 0 or height <= 0:
-            raise SampleError("the video's header gives no picture size")
+            raise SampleError("damaged", "the video's header gives no picture size")
         facts = _facts(timeline, stream, width, height)
         containers.refuse_long(len(facts.ticks), float(facts.duration), limits)
         return Video(facts, timeline, stream.index, orientation)
@@ -94,7 +96,7 @@ def _orientation(matrix: Matrix) -> Orientation:
 
 
 def _read_mp4(
-    container: Any, stream: Any, movie: Movie, size: int, limits: Options
+    container: Any, stream: Any, movie: Movie, size: int, limits: SourceSettings
 ) -> tuple[_Picture, Matrix, Timeline]:
     track = movie.tracks[stream.id]
     packets = containers.packets_of(container, stream)
@@ -106,7 +108,7 @@ def _read_mp4(
     return _coded_picture(stream, first, limits), track.matrix, timeline
 
 
-def _coded_picture(stream: Any, packet: Any, limits: Options) -> _Picture:
+def _coded_picture(stream: Any, packet: Any, limits: SourceSettings) -> _Picture:
     """The codec's own size and pixel shape, which the container need not repeat."""
     header = stream.codec_context
     stated = _Picture(stream.width, stream.height, None)
@@ -134,7 +136,7 @@ def _decoded_picture(header: Any, packet: Any, max_pixels: int) -> _Picture | No
 
 
 def _read_stream(
-    container: Any, stream: Any, media: Media, limits: Options, samplings: Sequence[Sampling]
+    container: Any, stream: Any, media: Media, limits: SourceSettings, samplings: Sequence[Sampling]
 ) -> tuple[_Picture, Matrix, Timeline | None]:
     """No timeline where packets turn out not to be one to a frame."""
     name = container.format.name
@@ -144,7 +146,7 @@ def _read_stream(
     trial = list(itertools.islice(packets, 1 if is_matroska else _TRIAL_PACKETS))
     frames = list(_decode_all(decoder, trial))
     if not frames:
-        raise SampleError("its first frame cannot be decoded")
+        raise SampleError("damaged", "its first frame cannot be decoded")
     picture = _Picture(frames[0].width, frames[0].height, decoder.sample_aspect_ratio)
     turn = frames[0].side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = np.frombuffer(bytes(turn), np.int32)[:5].tolist() if turn else (1, 0, 0, 0, 1)
@@ -167,7 +169,7 @@ def _read_stream(
     return picture, matrix, timeline
 
 
-def _decoded_timeline(file: IO[bytes], stream_index: int, limits: Options) -> Timeline:
+def _decoded_timeline(file: IO[bytes], stream_index: int, limits: SourceSettings) -> Timeline:
     with containers.open_container(file, limits.max_video_pixels) as container:
         stream = container.streams[stream_index]
         decoder = containers.limited(stream.codec_context, limits.max_video_pixels)
@@ -181,7 +183,7 @@ def _decode_all(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
 
 
 def _sparse_timeline(
-    container: Any, stream: Any, origin: int, media: Media, limits: Options, samplings: Sequence[Sampling]
+    container: Any, stream: Any, origin: int, media: Media, limits: SourceSettings, samplings: Sequence[Sampling]
 ) -> Timeline:
     """Matroska indexes only keyframes, so read packets just around the wanted times. LookupError if that won't do."""
 

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec import Struct
 
+from patchweave.errors import Rejection
 from patchweave.plan.overflow import Framing, Outcome, Status, TextPiece, items_of, row_length
 from patchweave.plan.profile import Profile
 
@@ -35,6 +37,7 @@ class BudgetRow(Struct, frozen=True, array_like=True, gc=False):
     image_bytes: int = 0
     video_seconds: float = 0.0
     estimate: bool = False
+    reason_kind: str = ""  # a rejection's kind, `overflow` or `note`
 
 
 class Totals(Struct, frozen=True):
@@ -68,8 +71,11 @@ def add_totals(all_totals: Iterable[Totals]) -> Totals:
     return Totals({status: statuses[status] for status in STATUSES if statuses[status]}, dict(sums), examples)
 
 
-def rejected_row(sample_id: str, profile: Profile, reason: str) -> BudgetRow:
-    return BudgetRow(sample_id, profile.name, "rejected", reason, context=profile.context, estimate=profile.estimate)
+def rejected_row(sample_id: str, profile: Profile, rejection: Rejection) -> BudgetRow:
+    """Return the row of an input that is not kept. A sound record that marks its own answer as bad is `dropped`."""
+    status: Status = "dropped" if rejection.kind == "preference" else "rejected"
+    more: dict[str, Any] = {"context": profile.context, "estimate": profile.estimate, "reason_kind": rejection.kind}
+    return BudgetRow(sample_id, profile.name, status, rejection.message, **more)
 
 
 def budget_row(
@@ -108,8 +114,9 @@ def budget_row(
         longest_tokens=max(lengths, default=0),
         parts=len(lengths),
         lost_items=lost_items,
-        patches=sum(plan.steps * plan.shape.rows * plan.shape.columns for plan in plans),
+        patches=sum(plan.steps * view.rows * view.columns for plan in plans for view in plan.views),
         image_bytes=image_bytes,
         video_seconds=float(sum(plan.seconds for plan in videos)),
         estimate=profile.estimate,
+        reason_kind="overflow" if outcome.reason else "note" * any(notes),
     )

@@ -35,7 +35,7 @@ class Span:
 def span_of(facts: VideoFacts, start: float, end: float | None) -> Span:
     first = as_fraction(start)
     if first >= facts.duration:
-        raise SampleError(f"start is {start:g} s, but the video ends at {float(facts.duration):g} s")
+        raise SampleError("model", f"start is {start:g} s, but the video ends at {float(facts.duration):g} s")
     return Span(first, facts.duration if end is None else min(facts.duration, as_fraction(end)))
 
 
@@ -120,7 +120,7 @@ def _by_time(
 
 def _by_number(sampling: Sampling, total: int, rate: float) -> Integers:
     if total < 2:
-        raise SampleError("it has one frame, and this model needs at least two")
+        raise SampleError("model", "it has one frame, and this model needs at least two")
     wanted = sampling.frames or max(total / rate * float(sampling.fps), sampling.min_frames)
     count = int(min(wanted, sampling.max_frames or total, total))
     if sampling.pick == "index64":

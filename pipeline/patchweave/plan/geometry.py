@@ -123,14 +123,20 @@ class Placement(Struct, frozen=True):
     top: int = 0
 
 
+class View(Struct, frozen=True):
+    """One grid of patches over a picture, such as a tile or the overview."""
+
+    rows: int
+    columns: int
+    placement: Placement
+
+
 class Shape(Struct, frozen=True):
-    """One picture, or one time step of a video. Only the rules that we can build give a grid."""
+    """One picture, or one time step of a video. Only the rules that we can build give views."""
 
     tokens: int
     marker_tokens: int = 0
-    rows: int = 0
-    columns: int = 0
-    placement: Placement | None = None
+    views: tuple[View, ...] = ()
 
 
 def shape_of(rule: Rule, width: int, height: int, patch: int, merge: int, frames: int = 1) -> Shape:
@@ -139,7 +145,7 @@ def shape_of(rule: Rule, width: int, height: int, patch: int, merge: int, frames
     match rule:
         case Fixed():
             rows, columns = rule.height // patch, rule.width // patch
-            return Shape((rows // merge) * (columns // merge), 0, rows, columns, _place(rule, width, height))
+            return Shape((rows // merge) * (columns // merge), 0, (View(rows, columns, _place(rule, width, height)),))
         case Area():
             return _grid(*_area_cells(rule, width, height, cell, frames), patch, merge)
         case PatchBudget():
@@ -148,7 +154,7 @@ def shape_of(rule: Rule, width: int, height: int, patch: int, merge: int, frames
             ratio = max(max(width, height) / rule.max_side, 1)
             columns, rows = (math.ceil(math.floor(side / ratio) / cell) for side in (width, height))
             if not columns * rows:
-                raise SampleError(f"{width}x{height} is too thin for this model: a side shrinks to nothing")
+                raise SampleError("model", f"{width}x{height} is too thin for this model: a side shrinks to nothing")
             return Shape(columns * rows, rows)
         case AnyRes():
             return Shape(_anyres_tokens(rule, width, height, rule.tile // patch))
@@ -206,7 +212,7 @@ def resized(rule: Fixed, width: int, height: int) -> Fixed:
 
 def _grid(columns: int, rows: int, patch: int, merge: int) -> Shape:
     cell = patch * merge
-    return Shape(columns * rows, 0, rows * merge, columns * merge, Placement(columns * cell, rows * cell))
+    return Shape(columns * rows, 0, (View(rows * merge, columns * merge, Placement(columns * cell, rows * cell)),))
 
 
 def _place(rule: Fixed, width: int, height: int) -> Placement:
@@ -250,7 +256,7 @@ def _area_cells(rule: Area, width: int, height: int, cell: int, frames: int) -> 
 
 def _refuse_thin(width: int, height: int) -> None:
     if max(width, height) / min(width, height) > 200:
-        raise SampleError(f"{width}x{height} is too thin for this model, whose limit is 200:1")
+        raise SampleError("model", f"{width}x{height} is too thin for this model, whose limit is 200:1")
 
 
 def _budget_cells(max_cells: int, width: int, height: int, cell: int) -> tuple[int, int]:
@@ -314,7 +320,7 @@ def _priced_patches(rule: PricedPatches, width: int, height: int) -> int:
         scale *= min(max(1, math.floor(across)) / across, max(1, math.floor(down)) / down)
         width, height = max(1, int(width * scale)), max(1, int(height * scale))
     if (patches := _cells(width, height, 32)) > 30_000:
-        raise SampleError(f"it would take {patches:,} patches, and this model's limit is 30,000")
+        raise SampleError("model", f"it would take {patches:,} patches, and this model's limit is 30,000")
     return patches
 
 
@@ -326,5 +332,5 @@ def _largest_fit_tokens(rule: LargestFit, long: int, short: int, cell: int) -> i
         return math.ceil(side / cell) * cell > rule.max_side or tokens(side) > rule.max_tokens
 
     if long > 8000:
-        raise SampleError(f"a side of {long} px is past this model's limit of 8,000")
+        raise SampleError("model", f"a side of {long} px is past this model's limit of 8,000")
     return tokens(max(1, bisect.bisect_left(range(1, long + 1), True, key=too_big)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from patchweave.options import MAX_ITEMS, Overflow
+from patchweave.config.settings import MAX_ITEMS, Overflow
 from patchweave.plan.geometry import fewest_native_tokens
 from patchweave.plan.profile import ItemPlan, Profile, clip_of
 

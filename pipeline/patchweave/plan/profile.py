@@ -9,12 +9,12 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from patchweave.config.settings import Layout
 from patchweave.errors import SampleError
-from patchweave.options import Layout
 from patchweave.plan import frames as frame_choice
 from patchweave.plan.facts import ImageFacts, VideoFacts, steady_video
 from patchweave.plan.frames import Sampling
-from patchweave.plan.geometry import GridRule, Rule, Shape, Whole, coarsened, shape_of
+from patchweave.plan.geometry import GridRule, Rule, Shape, View, Whole, coarsened, shape_of
 from patchweave.samples import Kind
 
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box"]
@@ -76,8 +76,13 @@ class ItemPlan:
         return len(self.frame_indices)
 
     @property
+    def views(self) -> tuple[View, ...]:
+        return self.shape.views
+
+    @property
     def grid(self) -> tuple[int, int, int]:
-        return self.steps, self.shape.rows, self.shape.columns
+        """Time steps, and the rows and columns of patches in the first view."""
+        return (self.steps, self.views[0].rows, self.views[0].columns) if self.views else (self.steps, 0, 0)
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -131,7 +136,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def _require_positive(**values: float) -> None:
     for name, value in values.items():
         if not 0 < value < math.inf:
-            raise SampleError(f"{name} must be positive, not {value}")
+            raise SampleError("model", f"{name} must be positive, not {value}")
 
 
 @functools.lru_cache(maxsize=4096)

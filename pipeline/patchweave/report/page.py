@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from patchweave.config.settings import Location
 from patchweave.errors import UsageError
 from patchweave.loading.dataset import Dataset, StoredSample
-from patchweave.options import Location
 from patchweave.report import words
 from patchweave.report.budget_files import read_budget
 from patchweave.report.pictures import pictures_of

@@ -9,18 +9,14 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from patchweave.embed.patches import unpatchify
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import PatchweaveError
-from patchweave.loading.dataset import Dataset, StoredItem, StoredSample
-from patchweave.loading.encoded import decode_stored
+from patchweave.loading.dataset import Dataset, StoredSample
 from patchweave.media.canvas import Pixels, canvas_for
 from patchweave.media.items import decode, probe
-from patchweave.options import Options
 from patchweave.plan.facts import VideoFacts
-from patchweave.plan.geometry import Placement
-from patchweave.run.receipts import Receipt, read_receipt
 from patchweave.samples import Media
-from patchweave.shards.schema import Payload
+from patchweave.state.receipts import Receipt, read_receipt
 from patchweave.storage import files
 
 _FILMSTRIP_FRAMES = 6
@@ -38,27 +34,16 @@ def pictures_of(sample: StoredSample, number: int) -> list[Picture]:
     count = len(item.frame_seconds)
     chosen = np.unique(np.linspace(0, count - 1, min(count, _FILMSTRIP_FRAMES)).round().astype(int)).tolist()
     try:
-        is_stored = item.manifest.store in ("patches", "encoded")
-        frames = (
-            [_stored_frame(item, index) for index in chosen] if is_stored else _source_frames(sample, number, chosen)
-        )
+        if item.store.has_pixels:
+            frames = [views[0] for views in item.store.pixels(item.record, item.payload, chosen)]
+        else:
+            frames = _source_frames(sample, number, chosen)
     except (PatchweaveError, OSError, LookupError, msgspec.ValidationError):
         return []
     side = 320 if item.kind == "image" else 200
     return [
         Picture(_data_uri(frame, side), item.frame_seconds[index]) for index, frame in zip(chosen, frames, strict=False)
     ]
-
-
-def _stored_frame(item: StoredItem, index: int) -> Pixels:
-    patching, payload = item.manifest.patching, item.payload
-    if item.manifest.store == "encoded":
-        start, stop = (0, *payload.file_ends)[index : index + 2]
-        frames, index = decode_stored(item.record, Payload(payload.data[start:stop], [stop - start]), patching), 0
-    else:
-        step, index = divmod(index, patching.temporal)
-        frames = unpatchify(payload.data.reshape(item.grid[0], -1)[step], (1, *item.grid[1:]), patching)
-    return np.asarray(frames[index])
 
 
 @functools.lru_cache(maxsize=2)
@@ -82,13 +67,13 @@ def _source_frames(sample: StoredSample, number: int, chosen: list[int]) -> list
             or (is_whole_file and entry.size != blob.size)
         ):
             return []
-    found = probe(media, Options())
+    found = probe(media, SourceSettings())
     indices = [0]
     if isinstance(found.facts, VideoFacts):
         times = found.facts.ticks * float(found.facts.tick_seconds)
         indices = np.searchsorted(times, np.array(item.frame_seconds)[chosen] - 1e-6).tolist()
-    canvas = canvas_for(item.manifest.patching, *item.grid[1:], Placement(*item.record.placement))
-    return list(decode(found, indices, canvas, Options()))
+    canvas = canvas_for(item.store.patching, item.record.views[0])
+    return [views[0] for views in decode(found, indices, [canvas], SourceSettings())]
 
 
 def _data_uri(frame: Pixels, side: int) -> str:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from patchweave.build.progress import OnProgress, Progress
 from patchweave.report.words import in_time
-from patchweave.run.progress import OnProgress, Progress
 
 _LINE_SECONDS = 10
 

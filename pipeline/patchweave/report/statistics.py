@@ -15,7 +15,8 @@ from patchweave.loading.packing import pack
 from patchweave.plan.budget import STATUSES
 from patchweave.plan.facts import Integers
 from patchweave.plan.profile import Profile
-from patchweave.shards.reader import view
+from patchweave.stores.base import as_numpy
+from patchweave.stores.table import STORES
 
 _SUMMED = (
     "images", "videos", "frames", "text_tokens", "control_tokens", "visual_tokens", "audio_tokens", "sequence_tokens",
@@ -113,7 +114,7 @@ def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
         {entry["values"]: entry["counts"] for entry in pc.value_counts(rows["status"]).to_pylist()}
     )
     statistics.sums.update({name: pc.sum(rows[name]).as_py() for name in _SUMMED})
-    lengths, kept, parts = (view(rows[name], np.int64) for name in ("input_tokens", "sequence_tokens", "parts"))
+    lengths, kept, parts = (as_numpy(rows[name], np.int64) for name in ("input_tokens", "sequence_tokens", "parts"))
     top = rows.take(pa.array(np.argsort(-lengths, kind="stable")[:_LARGEST].tolist(), pa.int64())).to_pylist()
     candidates = statistics.largest + [row for row in top if row["input_tokens"]]
     statistics.largest = heapq.nlargest(_LARGEST, candidates, key=lambda row: row["input_tokens"])
@@ -126,7 +127,7 @@ def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
     readable = lengths > 0
     return (
         lengths[readable],
-        view(rows["video_seconds"], np.float64)[readable],
+        as_numpy(rows["video_seconds"], np.float64)[readable],
         np.repeat(kept // parts.clip(1), parts.clip(0)),
     )
 
@@ -150,13 +151,7 @@ def _add_causes(statistics: Statistics, noted: Any) -> None:
 
 
 def disk_bytes(statistics: Statistics, profile: Profile) -> dict[str, int]:
-    """For each store. `encoded` takes a video's frames to shrink to half."""
-    if not profile.builds:
-        return {}
-    sums = statistics.sums
-    sequences, raw = 9 * sums["sequence_tokens"], sums["patches"] * profile.patching.patch_length
-    projected = 2 * sums["patches"] * profile.width
-    frames_share = sums["frames"] / max(1, sums["frames"] + sums["images"])
-    encoded = sums["image_bytes"] + int(raw * frames_share / 2)
-    sizes = {"tokens": projected, "patches": raw, "features": projected, "encoded": encoded}
-    return {store: size + sequences for store, size in sizes.items()}
+    """Estimate the disk that each store would take."""
+    sequences = 9 * statistics.sums["sequence_tokens"]
+    sizes = {name: store.estimate_bytes(profile, statistics.sums) + sequences for name, store in STORES.items()}
+    return sizes if profile.builds else {}

@@ -13,11 +13,11 @@ from rich.text import Text
 from patchweave.report.words import counted, in_bytes, in_time, inert, percent
 
 if TYPE_CHECKING:
+    from patchweave.build.driver import BuildSummary
     from patchweave.loading.dataset import StoredSample
     from patchweave.plan.profile import Profile
     from patchweave.report.breakdown import Breakdown
     from patchweave.report.statistics import Statistics
-    from patchweave.run.builder import BuildSummary
 
 _COLOURS = ("bright_blue", "dark_orange", "green3", "medium_purple1", "deep_pink2", "turquoise2")
 _BAR_CELLS = 32

@@ -69,7 +69,9 @@ class ChatEncoder:
         text = self._tokenise(segments)
         expected = sum(not isinstance(part, Text) for part in sample.parts)
         if len(text.item_speakers) != expected:
-            raise SampleError(f"the chat template shows {len(text.item_speakers)} of its {expected} media items")
+            raise SampleError(
+                "template", f"the chat template shows {len(text.item_speakers)} of its {expected} media items"
+            )
         return text
 
     def _escaped(self, value: Any) -> Any:
@@ -91,7 +93,7 @@ class ChatEncoder:
         try:
             return str(self._template.render(self._variables, messages=turns, tools=tools, add_generation_prompt=False))
         except Exception as error:  # a template is a program, and can raise anything
-            raise SampleError(f"the chat template refused it: {error}") from None
+            raise SampleError("template", f"the chat template refused it: {error}") from None
 
     def _keeps_plain_content(self) -> bool:
         """Multimodal templates loop over a list of typed parts, and would drop a string."""
@@ -112,7 +114,7 @@ class ChatEncoder:
         ]
         before, *betweens = self._render(outline, tools).split(self._content)
         if len(betweens) != len(turns) or not whole.startswith(before):
-            raise SampleError(f"the chat template shows {len(betweens)} of its {len(turns)} turns")
+            raise SampleError("template", f"the chat template shows {len(betweens)} of its {len(turns)} turns")
         segments: list[Segment] = [(before, None)]
         start = len(before)
         for (turn, content, _), between in zip(turns, betweens, strict=True):
@@ -120,7 +122,7 @@ class ChatEncoder:
             is_last = len(segments) == 2 * len(turns) - 1
             stop = len(whole) - len(between) if is_last else whole.find(between, start + len(shown))
             if stop < start or not whole.startswith(between, stop):
-                raise SampleError("the chat template's turns cannot be told apart")
+                raise SampleError("template", "the chat template's turns cannot be told apart")
             segments += [(whole[start:stop], turn), (between, None)]
             start = stop + len(between)
         return segments

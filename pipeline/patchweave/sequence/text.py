@@ -68,7 +68,7 @@ class TextEncoder:
                 encodings = self.tokenizer.encode_batch(list(text[start:stop]), add_special_tokens=False)
                 pieces = [piece for encoding in encodings for piece in encoding.ids]
                 if number in pieces and number != self._unknown:
-                    raise SampleError(f"this tokenizer cannot write {text[start:stop]!r} as plain text")
+                    raise SampleError("template", f"this tokenizer cannot write {text[start:stop]!r} as plain text")
             safe_ids += pieces
             safe_offsets += [(start, stop)] * len(pieces)
         return safe_ids, safe_offsets

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from patchweave import hub
 from patchweave.errors import UsageError
+from patchweave.models import hub
 from patchweave.plan.profile import Markers
 
 TIME_PIECES = ("<", " seconds", ">", ".", *"0123456789")

@@ -1,20 +1,17 @@
 """dataset.json, the one file that says which shards make up a dataset. docs/format.md is the specification."""
 
 import re
-from typing import Any
 
 import msgspec
 import xxhash
 from msgspec import Struct
 
 from patchweave.errors import DatasetError
-from patchweave.options import Layout, Store
 from patchweave.plan.budget import Totals
-from patchweave.plan.profile import Patching
+from patchweave.shards.description import FORMAT_VERSION, Description
 from patchweave.storage import files
 from patchweave.storage.lock import LOCK
 
-FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -51,27 +48,6 @@ class Shard(Struct, frozen=True):
     @property
     def name(self) -> str:
         return shard_name(self.number, self.revision)
-
-
-class Description(Struct, frozen=True, kw_only=True):
-    """What all shards of a dataset have in common."""
-
-    format: str = "patchweave"
-    format_version: int = FORMAT_VERSION
-    model: str
-    store: Store
-    layout: Layout
-    context: int
-    width: int  # values in a row of the stored array
-    patching: Patching
-    latents: int | None
-    mrope: bool
-    mrope_ticks_per_second: float | None
-    control_ids: dict[str, int]
-    vocab_size: int
-    weights_sha256: str | None
-    tokenizer_sha256: str
-    settings: dict[str, Any]  # for people, and for refusing a build with other settings
 
 
 class Manifest(Description, frozen=True, kw_only=True):

@@ -1,40 +1,17 @@
 """The columns of the three tables in a shard."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct
-from numpy.typing import NDArray
+import pyarrow.parquet as pq
+from msgspec.structs import astuple
 
-from patchweave.options import Store
 from patchweave.plan.budget import BudgetRow
-from patchweave.samples import Kind
-
-
-class ItemRecord(Struct, frozen=True):
-    """A media row without its array."""
-
-    kind: Kind
-    source: str
-    width: int
-    height: int
-    grid: tuple[int, int, int]
-    placement: tuple[int, int, int, int]
-    frame_seconds: tuple[float, ...]
-    step_seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class Payload:
-    """An item's stored bytes."""
-
-    data: NDArray[np.uint8]
-    file_ends: Sequence[int] = ()  # for `encoded`, where each file stops
-    release: Callable[[], None] | None = None  # drops the pages of a mapped file that have been read
-
+from patchweave.plan.geometry import Placement, View
+from patchweave.stores.items import ItemRecord
 
 ITEM_FIELDS = {
     "kind": pa.string(),
@@ -45,6 +22,7 @@ ITEM_FIELDS = {
     "placement": pa.list_(pa.int32(), 4),
     "frame_seconds": pa.list_(pa.float64()),
     "step_seconds": pa.float64(),
+    "views": pa.list_(pa.list_(pa.int32())),
 }
 
 POSITION_COLUMNS: dict[str, Any] = {
@@ -55,23 +33,36 @@ POSITION_COLUMNS: dict[str, Any] = {
     "roles": np.uint8,
 }
 ITEM_COLUMNS: dict[str, Any] = {"item_rows": np.int32, "item_starts": np.int32, "item_stops": np.int32}
-SAMPLES = pa.schema(
-    {"id": pa.string()}
-    | {name: pa.large_list(pa.from_numpy_dtype(dtype)) for name, dtype in (POSITION_COLUMNS | ITEM_COLUMNS).items()}
-)
+LIST_COLUMNS = POSITION_COLUMNS | ITEM_COLUMNS
+SAMPLES = pa.schema({"id": pa.string()} | {n: pa.large_list(pa.from_numpy_dtype(t)) for n, t in LIST_COLUMNS.items()})
 
 _BUDGET_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 BUDGET = pa.schema({name: _BUDGET_TYPES.get(kind, pa.string()) for name, kind in BudgetRow.__annotations__.items()})
 
 
-def value_type(store: Store) -> Any:
-    return np.float16 if store in ("tokens", "features") else np.uint8
+def item_cells(record: ItemRecord) -> dict[str, Any]:
+    """Return an item's value for each of `ITEM_FIELDS`."""
+    views = [(view.rows, view.columns, *astuple(view.placement)) for view in record.views]
+    return msgspec.structs.asdict(record) | {"grid": record.grid, "placement": views[0][2:6], "views": views}
 
 
-def media_schema(store: Store, width: int) -> Any:
-    entry = pa.large_binary() if store == "encoded" else pa.list_(pa.from_numpy_dtype(value_type(store)), width)
-    return pa.schema(ITEM_FIELDS | {store: pa.large_list(entry)})
+def item_record(cells: dict[str, Any]) -> ItemRecord:
+    """Undo `item_cells`. A table without the `views` column has one view of each item."""
+    steps, *sides = cells["grid"]
+    views = [View(v[0], v[1], Placement(*v[2:])) for v in cells.get("views") or [(*sides, *cells["placement"])]]
+    return msgspec.convert(cells | {"steps": steps, "views": views}, ItemRecord)
 
 
 def budget_table(rows: Sequence[BudgetRow]) -> Any:
     return pa.table({name: [getattr(row, name) for row in rows] for name in BUDGET.names}, BUDGET)
+
+
+def read_budget_table(source: Any) -> Any:
+    """Read a shard's budget from a path or stream. A column that is newer than the file gets its default."""
+    with pq.ParquetFile(source) as file:
+        table = file.read()
+    for field in msgspec.structs.fields(BudgetRow):
+        if field.name not in table.column_names:
+            default = pa.scalar(field.default, BUDGET.field(field.name).type)
+            table = table.append_column(field.name, pa.repeat(default, len(table)))
+    return table.select(BUDGET.names)

@@ -27,14 +27,14 @@ _PREFETCH_TOTAL_BYTES = 2**27
 @contextlib.contextmanager
 def open_blob(blob: Blob) -> Iterator[IO[bytes]]:
     if blob.problem:
-        raise SampleError(blob.problem)
+        raise SampleError(*blob.problem)
     if blob.size == 0:
-        raise SampleError("the file is empty (zero bytes)")
+        raise SampleError("damaged", "the file is empty (zero bytes)")
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(_open(blob))
         except (FileNotFoundError, PermissionError) as error:
-            raise SampleError(f"cannot open it: {error.strerror}") from None
+            raise SampleError("unreadable", f"cannot open it: {error.strerror}") from None
         except (OSError, EOFError, zlib.error) as error:
             raise StorageError(f"cannot read {blob.location}: {error}") from None
         try:
@@ -106,7 +106,7 @@ def _unpack(blob: Blob) -> bytes:
     try:
         return decode_base64(_follow(json.loads(member), blob.inner)) if blob.inner else member
     except ValueError:
-        raise SampleError("its base64 is not valid") from None
+        raise SampleError("record", "its base64 is not valid") from None
 
 
 def _follow(value: Any, path: Sequence[str | int]) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
-from patchweave.options import Options
 from patchweave.samples import Blob, Kind, Media, Sample, Text, printable
 from patchweave.sources.fields import Fields, one_or_many
 from patchweave.sources.locate import Locator
@@ -33,7 +33,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-def is_header(cells: Sequence[str], options: Options) -> bool:
+def is_header(cells: Sequence[str], options: SourceSettings) -> bool:
     names = set(map(_plain, cells))
     if options.media_column:
         return _plain(options.media_column) in names
@@ -49,7 +49,7 @@ def caption_sample(media: Sequence[Media], caption: str | None, url: str = "") -
 
 def refuse_failed_download(fields: Fields) -> None:
     if str(fields.get("status")).startswith("failed"):
-        raise SampleError(f"its download is marked {fields['status']}: {fields.get('error_message')}")
+        raise SampleError("record", f"its download is marked {fields['status']}: {fields.get('error_message')}")
 
 
 def read_row(fields: Fields, locator: Locator) -> list[Sample]:
@@ -59,7 +59,7 @@ def read_row(fields: Fields, locator: Locator) -> list[Sample]:
     filled = [name for name in media_columns if one_or_many(row[name])]
     if not filled:
         wanted = "the media column is empty" if media_columns else "there is no media column among"
-        raise SampleError(f"{wanted} {list(fields)!r:.200}; name the right one with --media-column")
+        raise SampleError("record", f"{wanted} {list(fields)!r:.200}; name the right one with --media-column")
     # `left_file_name` and `right_file_name` are both part of the sample; `path` and `url` are one file twice.
     used = [name for name in filled if name.endswith(("filename", "filenames"))] or filled[:1]
     span = {name: _number(row[name]) for name in ("start", "end") if row.get(name) not in (None, "")}
@@ -77,7 +77,7 @@ def read_row(fields: Fields, locator: Locator) -> list[Sample]:
 def read_webvid(fields: Fields, locator: Locator) -> list[Sample]:
     video_id, folder = (str(fields.get(name) or "").strip() for name in ("videoid", "page_dir"))
     if not video_id:
-        raise SampleError("there is no videoid")
+        raise SampleError("record", "there is no videoid")
     path = f"{folder}/{video_id}.mp4".lstrip("/")
     found = [locator.media("video", place) for place in (f"videos/{path}", path)]
     video = next((media for media in found if not media.blobs[0].problem), found[0])
@@ -89,7 +89,7 @@ def read_webvid(fields: Fields, locator: Locator) -> list[Sample]:
 def _columns(names: tuple[str, ...], media: str | None, text: str | None) -> tuple[list[str], str | None]:
     for flag, name in (("media", media), ("text", text)):
         if name and _plain(name) not in (*names, "none"):
-            raise SampleError(f"there is no {flag} column {name!r} among {list(names)!r:.200}")
+            raise SampleError("record", f"there is no {flag} column {name!r} among {list(names)!r:.200}")
     own = [name for name in names if name.endswith(("filename", "filenames")) and "original" not in name]
     media_columns = [_plain(media)] if media else list(dict.fromkeys([*own, *_MEDIA_COLUMNS]))
     text_columns = [_plain(text)] if text else _TEXT_COLUMNS
@@ -112,12 +112,12 @@ def _number(value: Any) -> Any:
 
 def _caption(value: Any) -> str:
     if isinstance(value, dict | Blob) or (isinstance(value, list) and value):
-        raise SampleError(f"a caption must be text, not {value!r:.40}")
+        raise SampleError("record", f"a caption must be text, not {value!r:.40}")
     # pandas writes a missing value as NaN, which alone differs from itself.
     return "" if value in (None, []) or value != value else str(value)
 
 
-def _refuse_unread_text(row: Fields, media_columns: list[str], options: Options) -> None:
+def _refuse_unread_text(row: Fields, media_columns: list[str], options: SourceSettings) -> None:
     """A caption under a name that we do not know must not be left out in silence."""
     unread = [
         name
@@ -126,4 +126,6 @@ def _refuse_unread_text(row: Fields, media_columns: list[str], options: Options)
         if any(map(str.isalpha, value)) and name != _plain(options.id_column or "")
     ]
     if unread and not options.text_column:
-        raise SampleError(f"none of {unread} is a known caption column; name it with --text-column, or pass none")
+        raise SampleError(
+            "record", f"none of {unread} is a known caption column; name it with --text-column, or pass none"
+        )

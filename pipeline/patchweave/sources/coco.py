@@ -32,7 +32,9 @@ def read_coco(file: Blob, locator: Locator) -> Iterator[Sample]:
             yield from samples_from(origin, _row(json.loads(image), json.loads(annotation or "null"), locator), locator)
         strays = "SELECT origin, image_id FROM annotations a WHERE NOT EXISTS (SELECT 1 FROM images i WHERE i.image_id = a.image_id)"  # noqa: E501
         for origin, image_id in database.execute(strays):
-            yield from samples_from(origin, SampleError(f"image_id {image_id} is not among the images"), locator)
+            yield from samples_from(
+                origin, SampleError("record", f"image_id {image_id} is not among the images"), locator
+            )
 
 
 def _row(image: object, annotation: dict[str, object] | None, locator: Locator) -> object:
@@ -51,5 +53,5 @@ def _row(image: object, annotation: dict[str, object] | None, locator: Locator) 
     if annotation is None:
         return {"image": name}
     if "caption" not in annotation:
-        return SampleError("the annotation has no caption; use COCO's captions file")
+        return SampleError("record", "the annotation has no caption; use COCO's captions file")
     return {"id": annotation.get("id"), "image": name, "caption": annotation["caption"]}

@@ -25,7 +25,7 @@ Slot = str | Media | tuple[Kind]  # text, an item, or the place of the next list
 
 def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
     if fields.get("audios") or fields.get("audio"):
-        raise SampleError("it has audio files, which are not supported")
+        raise SampleError("record", "it has audio files, which are not supported")
     listed: dict[Kind, list[Any]] = {
         "image": one_or_many(fields.get("images") or fields.get("image")),
         "video": one_or_many(fields.get("videos") or fields.get("video")),
@@ -34,7 +34,7 @@ def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
     contents = [message.get("content") if message.get("value") is None else message["value"] for message in messages]
     for number, (message, content) in enumerate(zip(messages, contents, strict=True), 1):
         if content is None and not message.get("tool_calls"):
-            raise SampleError(f"turn {number} has no content or value; it has {list(message)!r:.100}")
+            raise SampleError("record", f"turn {number} has no content or value; it has {list(message)!r:.100}")
     # Where items are typed parts, or a chat format names no media at all, `<image>` is something that a person typed.
     typed = any(isinstance(content, list) for content in contents)
     placeholders = not typed and (any(listed.values()) or any("from" in message for message in messages))
@@ -67,10 +67,10 @@ def _messages(fields: Fields) -> list[Any]:
         prompt = "\n".join(as_text(fields[key], key) for key in ("instruction", "input") if fields.get(key))
         pairs = [*as_list(fields.get("history") or [], "history"), [prompt, fields.get("output")]]
         if any(len(as_list(pair, "each entry of history")) != 2 for pair in pairs):
-            raise SampleError("each entry of history must be a prompt and an answer")
+            raise SampleError("record", "each entry of history must be a prompt and an answer")
         messages = [{"from": who, "value": text} for pair in pairs for who, text in zip(("human", "gpt"), pair)]  # noqa: B905
     else:
-        raise SampleError(f"there is no conversations or messages field among {list(fields)!r:.200}")
+        raise SampleError("record", f"there is no conversations or messages field among {list(fields)!r:.200}")
     if fields.get("system") and messages and _role(lowered(messages[0], "each turn")) != "system":
         return [{"role": "system", "content": fields["system"]}, *messages]
     return messages
@@ -79,7 +79,7 @@ def _messages(fields: Fields) -> list[Any]:
 def _role(message: Fields) -> Role:
     name = str(message.get("from") or message.get("role"))
     if name.strip().lower() not in _ROLES:
-        raise SampleError(f"unknown role {name!r:.40}; known roles are {', '.join(_ROLES)}")
+        raise SampleError("record", f"unknown role {name!r:.40}; known roles are {', '.join(_ROLES)}")
     return _ROLES[name.strip().lower()]
 
 
@@ -100,7 +100,9 @@ def _typed_slot(entry: Any, locator: Locator) -> Slot:
     if named == "text":
         return as_text(part.get("text"), "a text part")
     if named not in ("image", "video"):
-        raise SampleError(f"a part of type {part.get('type')!r:.40} is not supported; only text, image and video are")
+        raise SampleError(
+            "record", f"a part of type {part.get('type')!r:.40} is not supported; only text, image and video are"
+        )
     kind = cast(Kind, named)
     value = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if part.get(key)), None)
     if isinstance(value, dict) and value.get("url"):
@@ -117,7 +119,9 @@ def _supply(listed: dict[Kind, list[Any]], wanted: list[Kind], locator: Locator)
     for kind, values in listed.items():
         count = (len(wanted) if kind == "video" else 0) if as_videos else wanted.count(kind)
         if count != len(values):
-            raise SampleError(f"{count} {kind} placeholder(s) in the text, but {len(values)} {kind}(s) listed")
+            raise SampleError(
+                "record", f"{count} {kind} placeholder(s) in the text, but {len(values)} {kind}(s) listed"
+            )
     remaining = {kind: iter(values) for kind, values in listed.items()}
 
     def take(kind: Kind) -> Media:

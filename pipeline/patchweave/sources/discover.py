@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import UsageError
-from patchweave.options import Options
 from patchweave.samples import Blob, Media, Sample, blobs_of
 from patchweave.sources import text_files
 from patchweave.sources.captions import is_header
@@ -54,7 +54,7 @@ def _stat(location: str) -> files.Entry | None:
         raise UsageError(f"cannot read {location}: {error.strerror}") from None
 
 
-def read_sources(sources: Sequence[str], options: Options, others: Counter[str]) -> Iterator[tuple[str, Found]]:
+def read_sources(sources: Sequence[str], options: SourceSettings, others: Counter[str]) -> Iterator[tuple[str, Found]]:
     """Each source's samples, with the place that their ids are relative to."""
     locator = Locator("", options)
     captions_in = functools.lru_cache(maxsize=8)(lambda folder: caption_finder(locator.names_in(folder or "/")))
@@ -72,10 +72,10 @@ def read_sources(sources: Sequence[str], options: Options, others: Counter[str])
             yield source, read_file(Folder(folder, "", []).blob(name, locator), options)
 
 
-def read_file(file: Blob, options: Options) -> Found:
+def read_file(file: Blob, options: SourceSettings) -> Found:
     """A tar or a manifest."""
     if file.problem:
-        raise UsageError(f"{file.name}: {file.problem}")
+        raise UsageError(f"{file.name}: {file.problem.message}")
     suffix = table_suffix(file.name)
     if is_tar(file.name) or options.format == "webdataset":
         from patchweave.sources.webdataset import read_tar

@@ -22,7 +22,9 @@ def read_mmc4(fields: Fields, locator: Locator) -> list[Sample]:
         info = lowered(entry, "each image_info")
         index = info.get("matched_text_index")
         if not isinstance(index, int) or not 0 <= index < len(sentences):
-            raise SampleError(f"matched_text_index is {index!r:.40}, but there are {len(sentences)} sentences")
+            raise SampleError(
+                "record", f"matched_text_index is {index!r:.40}, but there are {len(sentences)} sentences"
+            )
         blob = _mmc4_blob(info, locator)
         images[index].append(Media("image", blob.name, (blob,)))
     parts: list[Part] = []
@@ -45,11 +47,13 @@ def read_obelics(fields: Fields, locator: Locator) -> list[Sample]:
     """A topic break starts a new sample, so that no text is attached to another topic's picture."""
     images, texts = (as_list(fields.get(name), name) for name in ("images", "texts"))
     if len(images) != len(texts):
-        raise SampleError(f"images has {len(images)} entries and texts has {len(texts)}; they must be parallel")
+        raise SampleError(
+            "record", f"images has {len(images)} entries and texts has {len(texts)}; they must be parallel"
+        )
     topics: list[list[Part]] = [[]]
     for position, (image, text) in enumerate(zip(images, texts, strict=True)):
         if (image is None) == (text is None):
-            raise SampleError(f"position {position} must hold an image or a text, and holds both or neither")
+            raise SampleError("record", f"position {position} must hold an image or a text, and holds both or neither")
         if image is not None:
             topics[-1].append(locator.media("image", image))
             continue

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from patchweave.options import Options
+from patchweave.config.settings import SourceSettings
+from patchweave.errors import Rejection
 from patchweave.samples import Blob, Media, Sample, blobs_of, map_blobs, printable
 from patchweave.sources.discover import read_file
 from patchweave.sources.folder import walk
@@ -19,7 +20,7 @@ from patchweave.storage import files
 Expand = Callable[[Iterable[Sample | Listing]], Iterator[Sample]]
 
 
-def join_downloads(samples: Iterable[Sample], options: Options, expand: Expand) -> Iterator[Sample]:
+def join_downloads(samples: Iterable[Sample], options: SourceSettings, expand: Expand) -> Iterator[Sample]:
     index: sqlite3.Connection | None = None
 
     def joined(blob: Blob) -> Blob:
@@ -30,7 +31,7 @@ def join_downloads(samples: Iterable[Sample], options: Options, expand: Expand) 
                 found: Blob = pickle.loads(row[0])
                 return replace(found, name=blob.name)
         absent = "it is not in the download given with --media, and URLs are never fetched"
-        return replace(blob, problem=absent) if blob.problem == NOT_DOWNLOADED else blob
+        return replace(blob, problem=Rejection("missing", absent)) if blob.problem == NOT_DOWNLOADED else blob
 
     for sample in samples:
         if options.media and any(blob.url for blob in blobs_of(sample)):
@@ -39,7 +40,7 @@ def join_downloads(samples: Iterable[Sample], options: Options, expand: Expand) 
         yield sample
 
 
-def _index(options: Options, expand: Expand) -> sqlite3.Connection:
+def _index(options: SourceSettings, expand: Expand) -> sqlite3.Connection:
     index = sqlite3.connect("")  # a temporary file: a download can hold millions of images
     index.execute("CREATE TABLE downloads (key TEXT PRIMARY KEY, blob BLOB)")
     rows = (
@@ -52,9 +53,9 @@ def _index(options: Options, expand: Expand) -> sqlite3.Connection:
     return index
 
 
-def _downloads(options: Options) -> Iterator[Sample | Listing]:
+def _downloads(options: SourceSettings) -> Iterator[Sample | Listing]:
     """img2dataset's three outputs, and loose files by name, which is how MMC4's script saves them."""
-    plain = Options(text_column="none", max_record_bytes=options.max_record_bytes)
+    plain = SourceSettings(text_column="none", max_record_bytes=options.max_record_bytes)
     locator = Locator("", plain)
     for folder in (folder for root in options.media for folder in walk(root, locator)):
         names = set(folder.names)

@@ -11,7 +11,7 @@ Fields = dict[str, Any]
 
 def lowered(record: Any, what: str) -> Fields:
     if not isinstance(record, dict):
-        raise SampleError(f"{what} must be an object with named fields, not {record!r:.40}")
+        raise SampleError("record", f"{what} must be an object with named fields, not {record!r:.40}")
     return {name.strip().lower(): value for name, value in record.items()}
 
 
@@ -21,9 +21,9 @@ def as_list(value: Any, what: str) -> list[Any]:
         try:
             value = json.loads(value)
         except ValueError:
-            raise SampleError(f"{what} is not a valid JSON list") from None
+            raise SampleError("record", f"{what} is not a valid JSON list") from None
     if not isinstance(value, list):
-        raise SampleError(f"{what} must be a list, not {value!r:.40}")
+        raise SampleError("record", f"{what} must be a list, not {value!r:.40}")
     return value
 
 
@@ -35,7 +35,7 @@ def one_or_many(value: Any) -> list[Any]:
 
 def as_text(value: Any, what: str) -> str:
     if not isinstance(value, str):
-        raise SampleError(f"{what} must be text, not {value!r:.40}")
+        raise SampleError("record", f"{what} must be text, not {value!r:.40}")
     return value
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from patchweave.errors import Rejection
 from patchweave.samples import Blob, Kind, Media, Sample, printable
 from patchweave.sources.captions import caption_sample
 from patchweave.sources.locate import FOLDER, Locator, missing
@@ -57,7 +58,7 @@ def read_media_files(
     """Counts in `others`, by extension, the files that are neither media nor captions."""
     if folder.problem:
         name = printable(folder.prefix or folder.location)
-        yield Sample(name, name, problem=f"{name}: {folder.problem}")
+        yield Sample(name, name, problem=Rejection("unreadable", f"{name}: {folder.problem}"))
     caption_of = caption_finder(folder.names)
     unused = set(filter(_is_caption, folder.names))
     for name in filter(wanted, folder.names):
@@ -92,13 +93,13 @@ def file_sample(kind: Kind, folder: Folder, name: str, caption_name: str | None,
         caption_file = folder.blob(caption_name, locator)
         caption, problem = _read_caption(caption_file, locator)
         if problem:
-            return Sample(blob.name, blob.name, problem=f"{caption_file.name}: {problem}")
+            return Sample(blob.name, blob.name, problem=Rejection("unreadable", f"{caption_file.name}: {problem}"))
     return replace(caption_sample([Media(kind, blob.name, (blob,))], caption), id=blob.name, origin=blob.name)
 
 
 def _read_caption(file: Blob, locator: Locator) -> tuple[str, str]:
     if file.problem or file.size > locator.options.max_record_bytes:
-        return "", file.problem or "the caption is longer than max_record_bytes"
+        return "", file.problem.message if file.problem else "the caption is longer than max_record_bytes"
     try:
         text = files.read_bytes(file.location).decode(locator.options.encoding, "surrogateescape")
     except (OSError, UnicodeError) as error:

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from patchweave.errors import SampleError
-from patchweave.options import Options
+from patchweave.config.settings import SourceSettings
+from patchweave.errors import Rejection, SampleError
 from patchweave.samples import Blob, Kind, Media, printable
 from patchweave.sources.names import is_hidden, kind_of
 from patchweave.storage import files
 
 
 class Locator:
-    def __init__(self, folder: str, options: Options, members: Mapping[str, Blob] | None = None) -> None:
+    def __init__(self, folder: str, options: SourceSettings, members: Mapping[str, Blob] | None = None) -> None:
         """`members` are the files beside a record inside a tar."""
         self.options = options
         self._roots = (*options.media, folder)
@@ -29,7 +29,7 @@ class Locator:
         """`value` is a path, URL, data URI, embedded file, or a folder or list of frames."""
         start, end, rate = (_seconds(settings or {}, name) for name in ("start", "end", "frame_rate"))
         if end is not None and end <= (start or 0):
-            raise SampleError(f"end ({end:g} s) must be after start ({start or 0:g} s)")
+            raise SampleError("record", f"end ({end:g} s) must be after start ({start or 0:g} s)")
         if isinstance(value, list) and value and kind == "video":
             frames = tuple(map(self.blob, value))
             name = frames[0].name
@@ -48,7 +48,7 @@ class Locator:
         if isinstance(value, Blob):
             return value
         if not isinstance(value, str) or not value.strip():
-            raise SampleError(f"expected the path of a media file, found {value!r:.60}")
+            raise SampleError("record", f"expected the path of a media file, found {value!r:.60}")
         if value.startswith("data:"):
             return inline_blob(value)
         if re.match(r"(?i)(https?|ftp)://", value):
@@ -73,7 +73,7 @@ class Locator:
             blob = self.at(location, location[len(home) :].lstrip("/"))
             if blob is not None:
                 return blob
-        return Blob(printable(path), problem=problem)
+        return Blob(printable(path), problem=Rejection("missing", problem))
 
     def at(self, location: str, name: str) -> Blob | None:
         """None if nothing is there."""
@@ -82,10 +82,16 @@ class Locator:
             folder, _, base = location.rpartition("/")
             entry = self._remote_listing(folder).get(base) if files.is_remote(location) else files.stat(location)
         except (OSError, ValueError) as error:
-            return Blob(name, problem=f"cannot open it: {getattr(error, 'strerror', error)}")
+            return Blob(name, problem=Rejection("unreadable", f"cannot open it: {getattr(error, 'strerror', error)}"))
         if entry is None:
             return None
-        problem = "" if entry.is_file else FOLDER if entry.is_folder else "it is not a regular file"
+        problem = (
+            None
+            if entry.is_file
+            else FOLDER
+            if entry.is_folder
+            else Rejection("unsupported", "it is not a regular file")
+        )
         return Blob(name, location, entry.size, entry.modified_ns, problem=problem)
 
     def names_in(self, folder: str) -> list[str]:
@@ -105,26 +111,28 @@ class Locator:
         try:
             names = [name for name in self.names_in(folder.location) if kind_of(name) == "image"]
         except OSError as error:
-            raise SampleError(f"cannot list {folder.name}: {error.strerror}") from None
+            raise SampleError("record", f"cannot list {folder.name}: {error.strerror}") from None
         return tuple(
             self.at(f"{folder.location}/{name}", f"{folder.name}/{name}") or missing(f"{folder.name}/{name}")
             for name in natsorted(names, alg=ns.IGNORECASE)
         )
 
 
-FOLDER = "it is a folder, and only a video can be a folder of pictures"
-NOT_DOWNLOADED = "URLs are never fetched; download it (img2dataset does this) and name that folder with --media"
+FOLDER = Rejection("unsupported", "it is a folder, and only a video can be a folder of pictures")
+NOT_DOWNLOADED = Rejection(
+    "missing", "URLs are never fetched; download it (img2dataset does this) and name that folder with --media"
+)
 
 
 def missing(name: str) -> Blob:
-    return Blob(printable(name), problem="no such file, or a broken link")
+    return Blob(printable(name), problem=Rejection("missing", "no such file, or a broken link"))
 
 
 def inline_blob(text: str) -> Blob:
     try:
         data = decode_base64(text)
     except ValueError:
-        return Blob("embedded data", problem="its base64 is not valid")
+        return Blob("embedded data", problem=Rejection("damaged", "its base64 is not valid"))
     return Blob("embedded data", size=len(data), data=data)
 
 
@@ -145,5 +153,5 @@ def _seconds(settings: Mapping[str, Any], name: str) -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9:
-        raise SampleError(f"{name} must be a number from 0 up, not {value!r:.40}")
+        raise SampleError("record", f"{name} must be a number from 0 up, not {value!r:.40}")
     return float(value)

@@ -18,5 +18,7 @@ def read_native(fields: Fields, locator: Locator) -> list[Sample]:
             case ["video"]:
                 parts.append(locator.media("video", part["video"], part))
             case _:
-                raise SampleError(f"part {number} must have exactly one of text, image and video; it has {list(part)}")
+                raise SampleError(
+                    "record", f"part {number} must have exactly one of text, image and video; it has {list(part)}"
+                )
     return [Sample("", "", tuple(parts))]

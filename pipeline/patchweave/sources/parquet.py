@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import UsageError
-from patchweave.options import Options
 from patchweave.samples import Blob, Sample
 from patchweave.sources.listing import Listing, with_blobs
 from patchweave.sources.locate import Locator
@@ -23,7 +23,7 @@ def open_parquet(stream: IO[bytes]) -> Any:
     return pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
 
 
-def read_parquet(file: Blob, options: Options) -> Iterator[Sample | Listing]:
+def read_parquet(file: Blob, options: SourceSettings) -> Iterator[Sample | Listing]:
     with _reading(file) as parquet:
         metadata = parquet.metadata
         embeds = any(c.physical_type == "BYTE_ARRAY" and c.logical_type.type == "NONE" for c in parquet.schema)
@@ -43,7 +43,7 @@ def _reading(file: Blob) -> Iterator[Any]:
         raise UsageError(f"{file.name} is not a readable Parquet file: {error}") from None
 
 
-def _read_group(file: Blob, options: Options, group: int, first_row: int, embeds: bool) -> Iterator[Sample]:
+def _read_group(file: Blob, options: SourceSettings, group: int, first_row: int, embeds: bool) -> Iterator[Sample]:
     locator = Locator(file.location.rpartition("/")[0], options)
     with _reading(file) as parquet:
         batches = parquet.iter_batches(32 if embeds else 1024, [group], use_threads=False)

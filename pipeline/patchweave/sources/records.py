@@ -6,8 +6,7 @@ from typing import Any
 import xxhash
 from msgspec.structs import replace
 
-from patchweave.errors import SampleError
-from patchweave.options import Format
+from patchweave.errors import Rejection, SampleError
 from patchweave.samples import Media, Sample, Text, printable
 from patchweave.sources import captions, conversations, documents, native
 from patchweave.sources.fields import Fields, lowered
@@ -24,7 +23,7 @@ _READERS: dict[str, Callable[[Fields, Locator], list[Sample]]] = {
 }
 
 
-def format_of(fields: Fields) -> Format:
+def format_of(fields: Fields) -> str:
     def has(*names: str) -> bool:
         return any(fields.get(name) is not None for name in names)
 
@@ -52,7 +51,7 @@ def samples_from(origin: str, record: Any, locator: Locator, key: str = "") -> l
         samples = [_checked(sample) for sample in read(fields, locator)]
     except (SampleError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        return [Sample(given or key or origin, origin, problem=printable(f"{origin}: {cause}"))]
+        return [Sample(given or key or origin, origin, problem=Rejection("record", printable(f"{origin}: {cause}")))]
     return [
         replace(
             sample,
@@ -67,9 +66,9 @@ def samples_from(origin: str, record: Any, locator: Locator, key: str = "") -> l
 def _given_id(fields: Fields, column: str | None) -> str:
     value = fields.get(column.lower() if column else "id")
     if column and value is None:
-        raise SampleError(f"there is no value in the id column {column!r}")
+        raise SampleError("record", f"there is no value in the id column {column!r}")
     if not isinstance(value, str | int | float | None):
-        raise SampleError(f"an id must be text or a number, not {value!r:.40}")
+        raise SampleError("record", f"an id must be text or a number, not {value!r:.40}")
     return "" if value is None else printable(str(value).strip())
 
 
@@ -85,7 +84,7 @@ def _derived_id(sample: Sample) -> str:
 def _checked(sample: Sample) -> Sample:
     texts = (part.text if isinstance(part, Text) else "" for part in sample.parts)
     if any(map(SURROGATE.search, (*texts, sample.tools_json, *(turn.extra_json for turn in sample.turns)))):
-        raise SampleError(f"it {NOT_TEXT}")
+        raise SampleError("record", f"it {NOT_TEXT}")
     if not sample.parts:
-        raise SampleError("it has neither text nor media")
+        raise SampleError("record", "it has neither text nor media")
     return sample

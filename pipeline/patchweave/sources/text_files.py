@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError, UsageError
-from patchweave.options import Options
 from patchweave.samples import Blob
 from patchweave.sources.names import kind_of
 from patchweave.storage.streams import open_stream
@@ -29,7 +29,7 @@ _CHUNK_CHARACTERS = 2**16
 
 
 @contextlib.contextmanager
-def open_text(file: Blob, options: Options) -> Iterator[IO[str]]:
+def open_text(file: Blob, options: SourceSettings) -> Iterator[IO[str]]:
     """Undecodable bytes come through as surrogates, so that they cost one row and not the file."""
     try:
         with open_stream(file.location, file.size) as stream:
@@ -47,7 +47,7 @@ def open_text(file: Blob, options: Options) -> Iterator[IO[str]]:
         raise UsageError(f"cannot read {file.name}: {error}") from None
 
 
-def read_head(file: Blob, options: Options) -> str:
+def read_head(file: Blob, options: SourceSettings) -> str:
     with open_text(file, options) as text:
         head = text.read(_CHUNK_CHARACTERS)
     if "\0" in head[:8]:
@@ -55,7 +55,7 @@ def read_head(file: Blob, options: Options) -> str:
     return head.lstrip()
 
 
-def json_lines(file: Blob, options: Options) -> Iterator[Record]:
+def json_lines(file: Blob, options: SourceSettings) -> Iterator[Record]:
     limit = options.max_record_bytes
     with open_text(file, options) as text:
         for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
@@ -63,7 +63,7 @@ def json_lines(file: Blob, options: Options) -> Iterator[Record]:
             if len(line) > limit:
                 while line and not line.endswith("\n"):
                     line = text.readline(_CHUNK_CHARACTERS)
-                yield origin, SampleError(f"the line is longer than max_record_bytes ({limit:,})")
+                yield origin, SampleError("record", f"the line is longer than max_record_bytes ({limit:,})")
             elif line := line.strip().lstrip("\ufeff"):  # joined files bring their byte-order marks along
                 yield origin, parse_json(line)
 
@@ -72,12 +72,12 @@ def parse_json(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        return SampleError(f"malformed JSON: {error.msg} at column {error.colno}")
+        return SampleError("record", f"malformed JSON: {error.msg} at column {error.colno}")
     except (ValueError, RecursionError):
-        return SampleError("malformed JSON: it is nested too deeply, holds a huge number or is not UTF-8")
+        return SampleError("record", "malformed JSON: it is nested too deeply, holds a huge number or is not UTF-8")
 
 
-def json_values(file: Blob, options: Options, prefix: str) -> Iterator[Record]:
+def json_values(file: Blob, options: SourceSettings, prefix: str) -> Iterator[Record]:
     """The values at an ijson prefix. A value's line is the one on which it ends."""
     import ijson
 
@@ -105,7 +105,7 @@ def json_values(file: Blob, options: Options, prefix: str) -> Iterator[Record]:
             raise UsageError(f"{file.name}:{line}: malformed JSON, so the rest cannot be read: {cause}") from None
 
 
-def csv_rows(file: Blob, options: Options, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+def csv_rows(file: Blob, options: SourceSettings, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
     """The header is the first row that names a media column, and the separator is the one that shows it."""
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
     read_head(file, options)
@@ -120,7 +120,7 @@ def csv_rows(file: Blob, options: Options, is_header: Callable[[Sequence[str]], 
                 continue
             elif any(map(str.strip, (*cells[len(header) :], *header[len(cells) :]))):
                 cause = f"{len(cells)} cells under a header of {len(header)}; quote any text that holds {separator!r}"
-                yield origin, SampleError(cause)
+                yield origin, SampleError("record", cause)
             else:
                 yield origin, {name.strip(): cell for name, cell in zip(header, cells, strict=False) if name.strip()}
 
@@ -166,4 +166,7 @@ def _split_rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tu
             taken.clear()
             # Tab-separated files are commonly written with no quoting at all.
             plain = separator == "\t"
-            yield number, line.rstrip("\n").split("\t") if plain else SampleError(f"unbalanced quotes: {error}")
+            yield (
+                number,
+                line.rstrip("\n").split("\t") if plain else SampleError("record", f"unbalanced quotes: {error}"),
+            )

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from patchweave.errors import SampleError, StorageError
-from patchweave.options import Options
+from patchweave.config.settings import SourceSettings
+from patchweave.errors import Rejection, SampleError, StorageError
 from patchweave.samples import Blob, Media, Sample, printable
 from patchweave.sources.captions import caption_sample, refuse_failed_download
 from patchweave.sources.fields import lowered
@@ -27,11 +27,11 @@ _CAPTION_FIELDS = ("txt", "text", "caption", "caption.txt")
 Member = tuple[str, str, Blob, bytes | None]  # key, field, place, and the content of a caption or JSON member
 
 
-def read_tar(file: Blob, options: Options) -> Listing:
+def read_tar(file: Blob, options: SourceSettings) -> Listing:
     return Listing(functools.partial(_samples, file, options), file.size)
 
 
-def _samples(file: Blob, options: Options) -> Iterator[Sample]:
+def _samples(file: Blob, options: SourceSettings) -> Iterator[Sample]:
     last = "its start"
     try:
         for key, members in itertools.groupby(_members(file, options), key=lambda member: member[0]):
@@ -39,12 +39,12 @@ def _samples(file: Blob, options: Options) -> Iterator[Sample]:
             last = f"sample {key}"
     except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         problem = f"{file.name}: the tar is truncated or damaged after {last} ({error}); download it again"
-        yield Sample(file.name, file.name, problem=printable(problem))
+        yield Sample(file.name, file.name, problem=Rejection("damaged", printable(problem)))
     except OSError as error:
         raise StorageError(f"cannot read {file.location}: {error}") from None
 
 
-def _members(file: Blob, options: Options) -> Iterator[Member]:
+def _members(file: Blob, options: SourceSettings) -> Iterator[Member]:
     mode: Any = "r:gz" if file.name.lower().endswith("gz") else "r:"
     with open_stream(file.location, file.size) as stream, tarfile.open(fileobj=stream, mode=mode) as archive:
         source: Any = archive.fileobj
@@ -67,15 +67,15 @@ def _members(file: Blob, options: Options) -> Iterator[Member]:
             raise tarfile.ReadError("no end marker")
 
 
-def _sample(file: Blob, key: str, members: list[Member], options: Options) -> list[Sample]:
+def _sample(file: Blob, key: str, members: list[Member], options: SourceSettings) -> list[Sample]:
     origin = f"{file.name}, sample {key}"
     blobs = {field: blob for _, field, blob, _ in members}
     contents = {field: content for _, field, _, content in members if field in (*_CAPTION_FIELDS, "json")}
     try:
         if len(blobs) < len(members):
-            raise SampleError("two members have the same name")
+            raise SampleError("record", "two members have the same name")
         if None in contents.values():
-            raise SampleError(f"a member is longer than max_record_bytes ({options.max_record_bytes:,})")
+            raise SampleError("record", f"a member is longer than max_record_bytes ({options.max_record_bytes:,})")
         record = parse_json(contents.get("json") or b"{}")
         if isinstance(record, SampleError):
             raise record
@@ -87,14 +87,14 @@ def _sample(file: Blob, key: str, members: list[Member], options: Options) -> li
             return samples_from(origin, with_blobs(record, (), functools.partial(_base64, blobs["json"])), locator, key)
         media = [Media(kind, blob.name, (blob,)) for blob in blobs.values() if (kind := kind_of(blob.name))]
         if not media:
-            raise SampleError(f"it has no image or video, only {', '.join(blobs)}")
+            raise SampleError("record", f"it has no image or video, only {', '.join(blobs)}")
         caption = _caption(contents, fields, options)
         return [replace(caption_sample(media, caption, str(fields.get("url") or "")), id=key, origin=origin)]
     except (SampleError, RecursionError) as error:
-        return [Sample(key, origin, problem=printable(f"{origin}: {error}"))]
+        return [Sample(key, origin, problem=Rejection("record", printable(f"{origin}: {error}")))]
 
 
-def _caption(contents: dict[str, bytes | None], fields: dict[str, Any], options: Options) -> str | None:
+def _caption(contents: dict[str, bytes | None], fields: dict[str, Any], options: SourceSettings) -> str | None:
     member = next((contents[field] for field in _CAPTION_FIELDS if field in contents), None)
     if options.text_column or member is None:
         names = [options.text_column.lower()] if options.text_column else ["caption", "text"]
@@ -102,7 +102,7 @@ def _caption(contents: dict[str, bytes | None], fields: dict[str, Any], options:
     else:
         caption = member.decode(options.encoding, "surrogateescape")
     if caption and UNDECODED.search(caption):
-        raise SampleError(f"its caption {NOT_TEXT}")
+        raise SampleError("record", f"its caption {NOT_TEXT}")
     return caption
 
 

@@ -116,13 +116,27 @@ def staging_path(root: str) -> str:
 def publish(staged: str, location: str) -> None:
     """Readers see the whole file or none of it, also after a power cut."""
     with writing_to(location):
-        if is_remote(location):
-            _s3().upload(staged, location)
-            os.remove(staged)
-            return
-        _sync(staged)
+        if not is_remote(location):
+            _sync(staged)
+        place(staged, location)
+        make_durable(location)
+
+
+def place(staged: str, location: str) -> None:
+    """Move a staged file into place in one step. It survives a power cut only after `make_durable`."""
+    if is_remote(location):
+        _s3().upload(staged, location)
+        os.remove(staged)
+    else:
         move(staged, location)
-        _sync(os.path.dirname(location))
+
+
+def make_durable(location: str) -> None:
+    """Wait until a file and its name are on the disk."""
+    if not is_remote(location):
+        with writing_to(location):
+            _sync(location)
+            _sync(os.path.dirname(location))
 
 
 def write_bytes(root: str, name: str, data: bytes) -> None:

@@ -1,0 +1,163 @@
+"""From a sample to its planned rows and its budget row. `count` and `build` both come through here."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from patchweave.config.settings import Settings
+from patchweave.errors import SampleError
+from patchweave.media.items import Probe, probe
+from patchweave.plan.budget import BudgetRow, budget_row
+from patchweave.plan.facts import VideoFacts
+from patchweave.plan.overflow import Framing, ItemPiece, Outcome, Row, apply_policy, row_length
+from patchweave.plan.profile import ItemPlan, Profile, plan_image, plan_video
+from patchweave.samples import Media, Part, Sample, Text
+from patchweave.sequence.assemble import framing_of
+from patchweave.sequence.text import TextEncoder, Tokenised, tokenise_parts
+from patchweave.sequence.vocabulary import Vocabulary
+from patchweave.sources.fields import add_text
+
+if TYPE_CHECKING:
+    from patchweave.sequence.chat import ChatEncoder
+
+_LOSSES_NAMED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    budget: BudgetRow
+    rows: tuple[Row, ...]
+    text: Tokenised
+    framing: Framing
+    probes: list[Probe]  # by item number
+
+
+class LostItem(SampleError):
+    """One item failed. A web document goes on without it."""
+
+    def __init__(self, media: Media, error: SampleError) -> None:
+        super().__init__(*error.rejection)
+        self.media = media
+
+
+class Tokeniser:
+    """Loads each encoder when it is first needed."""
+
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
+
+    def __call__(self, sample: Sample, parts: tuple[Part, ...]) -> Tokenised:
+        if sample.turns:
+            return self._chat.tokenise(sample)
+        return tokenise_parts(parts, self._plain if any(isinstance(part, Text) for part in parts) else None)
+
+    @functools.cached_property
+    def _plain(self) -> TextEncoder:
+        assert self._vocabulary
+        return TextEncoder(self._vocabulary)
+
+    @functools.cached_property
+    def _chat(self) -> "ChatEncoder":
+        from patchweave.sequence.chat import ChatEncoder
+
+        assert self._vocabulary
+        return ChatEncoder(self._vocabulary)
+
+
+def prober(settings: Settings, profiles: Sequence[Profile]) -> Callable[[Media], Probe]:
+    """Remembers the latest items, which neighbouring samples and several profiles share."""
+    # `fit` may ask for other frames than the sampling's, so it needs whole timelines.
+    samplings = () if settings.dataset.overflow == "fit" else tuple(profile.sampling for profile in profiles)
+    return functools.lru_cache(maxsize=64)(lambda media: probe(media, settings.sources, samplings))
+
+
+def prepare(
+    sample: Sample,
+    profile: Profile,
+    settings: Settings,
+    tokenise: Tokeniser,
+    probe_item: Callable[[Media], Probe],
+    already_lost: Mapping[Media, str],
+) -> Prepared:
+    """Raises SampleError to reject the sample."""
+    if sample.problem:
+        raise SampleError(*sample.problem)
+    lost = dict(already_lost)
+    several = sum(isinstance(part, Media) and part.kind == "image" for part in sample.parts) > 1
+    parts: list[Part] = []
+    probes: list[Probe] = []
+    plans: list[ItemPlan] = []
+    for part in sample.parts:
+        if isinstance(part, Text):
+            parts.append(part) if sample.separator is None else add_text(parts, part.text, sample.separator)
+        elif part not in lost:
+            try:
+                item = probe_item(part)
+                plans.append(_plan(profile, item, several))
+            except SampleError as error:
+                lost[part] = lose(sample, error)
+            else:
+                parts.append(part)
+                probes.append(item)
+    notes = [sample.note, _lost_note(lost)]
+    if not parts:
+        raise SampleError("missing", f"{sample.origin}: nothing is left of it: {notes[1]}")
+    try:
+        text = tokenise(sample, tuple(parts))
+    except SampleError as error:
+        raise SampleError(*error.rejection.at(sample.origin)) from None
+
+    framing = framing_of(profile, bool(sample.turns))
+    row = tuple(ItemPiece(piece, plans[piece]) if isinstance(piece, int) else piece for piece in text.order)
+    outcome = apply_policy(
+        settings.dataset.overflow,
+        row,
+        framing,
+        profile,
+        lambda number, *caps: _plan(profile, probes[number], several, *caps),
+    )
+    if outcome.status == "truncated" and any(text.loss) and not _bears_loss(outcome.rows[0], text, framing):
+        outcome = Outcome("dropped", f"{outcome.reason}, which left nothing that bears loss", ())
+    budget = budget_row(
+        sample.id,
+        profile,
+        outcome,
+        framing,
+        is_text=text.is_text,
+        input_tokens=row_length(row, framing),
+        lost_items=len(lost),
+        image_bytes=sum(item.media.blobs[0].size for item in probes if item.media.kind == "image"),
+        notes=[*notes, text.note],
+    )
+    return Prepared(budget, outcome.rows, text, framing, probes)
+
+
+def lose(sample: Sample, error: SampleError) -> str:
+    """Why a web document goes without an item. Any other sample would be text about an absent picture."""
+    if sample.separator is None:
+        where = "" if str(error).startswith(sample.origin) else f"{sample.origin}: "
+        raise SampleError(error.rejection.kind, f"{where}{error}") from None
+    return str(error)
+
+
+def _plan(
+    profile: Profile, item: Probe, several: bool, max_frames: int | None = None, max_tokens: int | None = None
+) -> ItemPlan:
+    try:
+        if isinstance(item.facts, VideoFacts):
+            return plan_video(profile, item.facts, item.media.start, item.media.end, max_frames, max_tokens)
+        return plan_image(profile, item.facts, several, max_tokens)
+    except SampleError as error:
+        raise SampleError(*error.rejection.at(item.media.name)) from None
+
+
+def _lost_note(lost: Mapping[Media, str]) -> str:
+    if not lost:
+        return ""
+    causes = list(lost.values())
+    return f"lost {len(causes)} image(s), each with its tag ({'; '.join(causes[:_LOSSES_NAMED])})"
+
+
+def _bears_loss(row: Row, text: Tokenised, framing: Framing) -> bool:
+    return framing.eos or any(any(text.loss[p.start : p.stop]) for p in row if not isinstance(p, ItemPiece))

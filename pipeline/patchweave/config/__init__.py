@@ -1,0 +1,1 @@
+"""Settings: what is written, how sources are read, and how the job runs."""

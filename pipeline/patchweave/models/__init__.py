@@ -1,0 +1,1 @@
+"""The hub, checkpoints and their configs, and the families of models."""

@@ -1,1 +1,0 @@
-"""Units, receipts and resuming."""

@@ -1,0 +1,1 @@
+"""What was built from what, and what a build must do next."""

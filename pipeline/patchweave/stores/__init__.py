@@ -1,0 +1,1 @@
+"""What a dataset keeps of each item: one class for each store."""

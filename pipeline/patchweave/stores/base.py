@@ -1,0 +1,149 @@
+"""What every store does, and the part that the stores of one array an item have in common."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from patchweave.config.settings import DatasetSettings
+from patchweave.errors import UsageError
+from patchweave.media.canvas import Pixels
+from patchweave.plan.facts import Integers
+from patchweave.plan.geometry import View
+from patchweave.plan.profile import Patching, Profile
+from patchweave.stores.items import ItemRecord, ItemSource, Payload
+from patchweave.stores.scratch import Scratch
+
+_STRETCHES_A_THREAD = 12
+_CHECKED_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Store(ABC):
+    """How items are made, stored and read back. Only one from `for_build` holds the weights that making needs."""
+
+    name: ClassVar[str]  # of the store, and of its column
+    batch_key: ClassVar[str]  # under which a batch holds `values`
+    dtype: ClassVar[Any] = np.uint8  # of `values`
+    has_pixels: ClassVar[bool] = False
+    has_encoder: ClassVar[bool] = False  # if so, a second task turns the items of `first_stage` into its own
+
+    patching: Patching
+    width: int  # of a row of `values`
+    weights_sha256: str | None = None
+
+    @classmethod
+    def for_build(cls, profile: Profile, settings: DatasetSettings) -> Self:
+        """Check that the store suits the profile, and load the weights that it needs."""
+        return cls(profile.patching, profile.patching.patch_length)
+
+    @property
+    def first_stage(self) -> "Store":
+        """The store that decoding tasks make."""
+        return self
+
+    def encode(self, items: Sequence[tuple[ItemRecord, Payload]], scratch: Scratch) -> Iterator[Payload]:
+        """Turn items of `first_stage` into this store's. Each payload is valid until the next is asked for."""
+        return (payload for _, payload in items)
+
+    @classmethod
+    @abstractmethod
+    def estimate_bytes(cls, profile: Profile, sums: Mapping[str, int]) -> int:
+        """Estimate the disk that items would take, from the sums of their budget's columns."""
+
+    @abstractmethod
+    def max_bytes(self, item: ItemSource) -> int:
+        """Return the room that `make` needs."""
+
+    @abstractmethod
+    def make(self, item: ItemSource, scratch: Scratch, offset: int) -> list[int]:
+        """Decode an item, write what is kept of it into `scratch`, and return where its pieces end."""
+
+    @abstractmethod
+    def to_column(self, data: NDArray[np.uint8], piece_edges: Integers, item_edges: Integers) -> Any:
+        """Wrap items' bytes as an Arrow column. `piece_edges` count bytes, and `item_edges` count pieces."""
+
+    @abstractmethod
+    def edges_of(self, column: Any) -> tuple[Integers, Integers]:
+        """Return the two kinds of edges that `to_column` was given."""
+
+    @abstractmethod
+    def values(self, record: ItemRecord, payload: Payload) -> NDArray[Any]:
+        """Return (patches, width), step by step and view by view."""
+
+    def pixels(self, record: ItemRecord, payload: Payload, frames: Sequence[int]) -> list[list[Pixels]]:
+        """Return the views of those frames, as the model gets them before normalising."""
+        raise UsageError(f"the {self.name} store holds no pixels; build with --store patches or encoded")
+
+    @abstractmethod
+    def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
+        """Say what is wrong with a stored item, if anything."""
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayStore(Store):
+    """Keeps `width` numbers for each patch."""
+
+    @abstractmethod
+    def make_view(self, frames: Sequence[Pixels], view: View) -> NDArray[Any]:
+        """Return (patches, width) for one view of the frames of one time step."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * np.dtype(self.dtype).itemsize
+
+    def max_bytes(self, item: ItemSource) -> int:
+        return item.record.steps * item.record.step_patches * self.row_bytes
+
+    def make(self, item: ItemSource, scratch: Scratch, offset: int) -> list[int]:
+        record, temporal = item.record, self.patching.temporal
+        stretch = math.ceil(record.steps / (item.threads * _STRETCHES_A_THREAD)) if item.threads > 1 else record.steps
+
+        def write_stretch(first_step: int) -> None:
+            place = offset + first_step * record.step_patches * self.row_bytes
+            frames = item.decode(slice(first_step * temporal, (first_step + stretch) * temporal))
+            while step := list(itertools.islice(frames, temporal)):
+                for view, pictures in zip(record.views, zip(*step, strict=True), strict=True):
+                    place = scratch.write(place, self.make_view(pictures, view))
+
+        if item.threads == 1:
+            write_stretch(0)
+        else:
+            with ThreadPoolExecutor(item.threads) as threads:
+                list(threads.map(write_stretch, range(0, record.steps, stretch)))
+        return [self.max_bytes(item)]
+
+    def to_column(self, data: NDArray[np.uint8], piece_edges: Integers, item_edges: Integers) -> Any:
+        rows = pa.FixedSizeListArray.from_arrays(as_arrow(data.view(self.dtype)), self.width)
+        return pa.LargeListArray.from_arrays(as_arrow(piece_edges // self.row_bytes), rows)
+
+    def edges_of(self, column: Any) -> tuple[Integers, Integers]:
+        return as_numpy(column.offsets, np.int64) * self.row_bytes, np.arange(len(column) + 1)
+
+    def values(self, record: ItemRecord, payload: Payload) -> NDArray[Any]:
+        return np.reshape(payload.data.view(self.dtype), (-1, self.width))
+
+    def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
+        if len(payload.data) != record.steps * record.step_patches * self.row_bytes:
+            return "does not have the size that its grid gives"
+        # As integers, which is many times faster: infinities and NaNs have every exponent bit set.
+        starts = range(0, len(payload.data), _CHECKED_AT_ONCE) if self.dtype == np.float16 else ()
+        halves = (payload.data[start : start + _CHECKED_AT_ONCE].view(np.uint16) for start in starts)
+        return "has values that are not finite" if any((h & 0x7FFF).max() >= 0x7C00 for h in halves) else None
+
+
+def as_arrow(values: NDArray[Any]) -> Any:
+    """Wrap a flat array for Arrow, without a copy."""
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def as_numpy(array: Any, dtype: Any) -> NDArray[Any]:
+    """View an Arrow array that has no nulls. `to_numpy` would import pandas, where that is installed."""
+    return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset : array.offset + len(array)]
