@@ -11,9 +11,9 @@ import time
 
 import psutil
 import pytest
+from patchweave.run.units import surely_outlasts
 
 import patchweave
-from patchweave.run.units import surely_outlasts
 from support import SMALL_FLAGS, by_id, descendants, is_gone, noise, run, started, tree, wait_for
 
 # The real decoder, except that it meets its end in native code on a file that says so.

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import patchweave
+from patchweave.config.parsing import gather_settings
 from patchweave.models.resolve import resolve_profile
 from patchweave.sources.discover import expand_sources, read_sources
 from patchweave.sources.listing import Listing
@@ -149,7 +150,10 @@ def test_mutated_configs(tmp_path):
                 else gather_settings(tmp_path / "a.yaml", {})
             )
             outcomes["tokens"] += (
-                resolve_profile(options[0].dataset).video(width=64, height=64, frame_count=9, frame_rate=3).visual_tokens > 0
+                resolve_profile(options[0].dataset)
+                .video(width=64, height=64, frame_count=9, frame_rate=3)
+                .visual_tokens
+                > 0
             )
         except patchweave.UsageError:
             outcomes["error"] += 1

@@ -29,6 +29,10 @@ __all__ = [
     "write_report",
 ]
 
+# Python names a folder in its parent when it first imports it. Doing that now leaves the name free for the function.
+importlib.import_module("patchweave.build")
+del globals()["build"]
+
 # Loaded on first use, so that `--help` and training jobs import only what they need.
 _CLASSES = {"Dataset": "loading.dataset", "Loader": "loading.loader", "Mixture": "loading.mixture"}
 

@@ -85,7 +85,7 @@ def building(
         return summary
 
     # Workers stop before the output is tidied and unlocked.
-    with output.claimed(root, job.description), contextlib.closing(workers):
+    with output.claimed(root, job.description), workers:
         yield build_once
 
 

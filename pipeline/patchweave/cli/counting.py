@@ -108,10 +108,8 @@ def _imagined(resolution: str, duration: str | None, frame_rate: float, variants
     if duration is None:
         return count_facts(resolution, ImageFacts(width, height), variants)
     frames = round(parse_duration(duration) * frame_rate)
-    if not 0 < frames <= variants[0].sources.max_video_frames:
-        raise UsageError(
-            f"that is {frames:,} frames; it must be from 1 to max_video_frames ({variants[0].sources.max_video_frames:,})"
-        )
+    if not 0 < frames <= (limit := variants[0].sources.max_video_frames):
+        raise UsageError(f"that is {frames:,} frames; it must be from 1 to max_video_frames ({limit:,})")
     return count_facts(resolution, steady_video(width, height, frames, frame_rate), variants)
 
 

@@ -16,7 +16,6 @@ from patchweave.embed.patches import Bytes
 from patchweave.embed.planes import Doubles, Planes, Shortcut, inverted_bytes, split
 from patchweave.embed.positions import positions_for
 from patchweave.embed.weights import Embedding, Floats
-from patchweave.errors import UsageError
 from patchweave.plan.profile import Patching
 
 _TOLERANCE = 3e-4  # of a token's length: well under the promised error, because the probe only estimates it
@@ -24,15 +23,6 @@ _CHUNK_PATCHES = 256  # keeps the float32 intermediates in cache
 _CACHED_PATCHES = 1024
 
 _Step = Callable[[Bytes, Floats], NDArray[np.float16]]  # from patches, and their bias and positions
-
-
-def refuse_overflow(embedding: Embedding, patching: Patching) -> None:
-    """Bounding the weights once is cheaper than checking every token."""
-    largest_input = max(max(mean, 1 - mean) / std for mean, std in zip(patching.mean, patching.std, strict=True))
-    position = 0 if embedding.positions is None else 2 * np.abs(embedding.positions).max()
-    bound = largest_input * np.abs(embedding.matrix).sum(axis=0) + np.abs(embedding.bias) + position
-    if not (bound < np.finfo(np.float16).max).all():
-        raise UsageError("these weights are not finite, or could give tokens past float16; use --store patches")
 
 
 def cpu_has_8_bit_dot_product() -> bool:

@@ -140,3 +140,12 @@ def checkpoint_sha256(reference: str) -> str:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
+
+
+def refuse_overflow(embedding: Embedding, patching: Patching) -> None:
+    """Bounding the weights once is cheaper than checking every token."""
+    largest_input = max(max(mean, 1 - mean) / std for mean, std in zip(patching.mean, patching.std, strict=True))
+    position = 0 if embedding.positions is None else 2 * np.abs(embedding.positions).max()
+    bound = largest_input * np.abs(embedding.matrix).sum(axis=0) + np.abs(embedding.bias) + position
+    if not (bound < np.finfo(np.float16).max).all():
+        raise UsageError("these weights are not finite, or could give tokens past float16; use --store patches")

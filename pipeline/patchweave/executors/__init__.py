@@ -1,1 +1,1 @@
-"""Runs tasks, in our own child processes or on Ray, without knowing what they do."""
+"""Where tasks run: in child processes, or on Ray."""

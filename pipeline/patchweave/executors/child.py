@@ -2,28 +2,28 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
-from patchweave.executors.tasks import WORKER_ENVIRONMENT
+from patchweave.executors.tasks import WORKER_ENVIRONMENT, Call
 
 
 class Child:
-    """Started afresh, not forked: that is safe whatever threads the caller has, and needs no `__main__` guard."""
+    """Runs `main()` of a module. It is not forked, so the caller may have threads and needs no `__main__` guard."""
 
-    def __init__(self, module: str, environment: Mapping[str, str], descriptors: Sequence[int] = ()) -> None:
+    def __init__(self, module: str, environment: Mapping[str, str], *descriptors: int) -> None:
         self.connection, theirs = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log, self._job_id = tempfile.TemporaryFile(), ""  # noqa: SIM115
         # Our own module path, and not the working folder, which may be a download.
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
         passed = (theirs.fileno(), *descriptors)
         with theirs:
-            self.process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {module} import main; main()", *map(str, passed)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -33,17 +33,27 @@ class Child:
                 start_new_session=True,  # Ctrl-C is for the driver
             )
 
+    def send(self, request: object) -> None:
+        """Send a request, without a job that the child has already. A dead child is noticed when reading from it."""
+        if isinstance(request, Call):
+            known, self._job_id = self._job_id, request.job_id
+            request = replace(request, job=b"") if request.job_id == known else request
+        with contextlib.suppress(OSError):
+            self.connection.send(request)
+
     def last_words(self) -> str:
+        """The end of what the child has printed."""
         descriptor = self._log.fileno()
         return os.pread(descriptor, 2000, max(0, os.fstat(descriptor).st_size - 2000)).decode(errors="replace").strip()
 
-    def stop(self, patience_seconds: float = 0) -> None:
-        assert self.process.stdin
-        self.process.stdin.close()
+    def stop(self, patience_seconds: float = 0) -> int:
+        """Ask the child to end, kill it if it takes longer than that, and return its exit status."""
+        assert self._process.stdin
+        self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience_seconds)
-        self.process.send_signal(signal.SIGKILL)
-        self.process.wait()
+            self._process.wait(patience_seconds)
+        self._process.kill()
+        return self._process.wait()
 
     def close(self) -> None:
         self.connection.close()
@@ -51,15 +61,15 @@ class Child:
 
 
 def connect_to_parent(clean_up: Callable[[], None] = lambda: None) -> Connection:
-    """For the child's `main`. Its standard input closes when the parent stops it or dies."""
+    """Return the child's end of the socket, and arrange to exit when the parent stops us or dies."""
 
-    def wait_for_the_end() -> None:
+    def exit_when_standard_input_closes() -> None:
         os.read(0, 1)
         try:
             clean_up()
         finally:
             os._exit(0)
 
-    threading.Thread(target=wait_for_the_end, daemon=True).start()
+    threading.Thread(target=exit_when_standard_input_closes, daemon=True).start()
     os.set_inheritable(int(sys.argv[1]), False)
     return Connection(int(sys.argv[1]))

@@ -1,19 +1,19 @@
-"""What a worker is asked to do, whether it is our own child process or Ray's."""
+"""What a worker is asked to do, and how it does it, whether it is our own child process or Ray's."""
 
 import contextlib
 import ctypes
 import functools
 import gc
+import importlib
 import os
 import pickle
-import pkgutil
-import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from patchweave import watchdog
 from patchweave.errors import PatchweaveError
 
 # One core for each worker, and nothing phones home.
@@ -32,40 +32,61 @@ WORKER_ENVIRONMENT = {
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """`function(job, argument)`. It is named, not imported, so that the driver never loads a decoder."""
+    """Call `function(job, argument)` in a worker. It may run more than once.
 
-    function: str
+    When workers keep dying at one position given to `watchdog.watching`, `blame(argument, position, cause)` returns the
+    argument to try instead. Both functions must be importable.
+    """
+
+    function: Callable[[Any, Any], Any]
     argument: Any
     wants_gpu: bool = False
+    blame: Callable[[Any, int, str], Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Shared:
-    """The pickled job, which a worker unpickles once."""
+class Call:
+    """One attempt at a task. The task and job are pickled, so a process can pass them on without importing them."""
 
-    token: str
-    data: bytes
+    task: bytes
+    job: bytes  # empty if the receiver has it from the call before
+    job_id: str
     stall_seconds: float
+    wants_gpu: bool
+    needs_diagnosis: bool  # if the worker dies, the position and exit status must be reported
 
 
+@dataclass(frozen=True, slots=True)
+class Death:
+    """What is known of a worker that died during a call."""
+
+    last_words: str
+    status: int | None = None
+    position: int = watchdog.NO_SAMPLE
+
+
+Outcome = bytes | Death  # the bytes are a pickled result, or a pickled exception to raise
 _jobs: dict[str, Any] = {}
 
 
-def execute(task: Task, shared: Shared) -> Any:
-    """Returns the result, or the exception for the driver to raise."""
+def execute(call: Call, trail: int | None = None) -> bytes:
+    """Run a call in this process. `trail` is the descriptor on which the watchdog leaves its position."""
+    watchdog.install(call.stall_seconds, trail)
     try:
-        if shared.token not in _jobs:
+        if call.job_id not in _jobs:
             _jobs.clear()
-            _jobs[shared.token] = pickle.loads(shared.data)
-        return pkgutil.resolve_name(task.function)(_jobs[shared.token], task.argument)
+            _jobs[call.job_id] = pickle.loads(call.job)
+        task: Task = pickle.loads(call.task)
+        return pickle.dumps(task.function(_jobs[call.job_id], task.argument))
     except PatchweaveError as error:
-        return error
+        return pickle.dumps(error)
     except Exception:
-        return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
+        return pickle.dumps(RuntimeError(f"a worker failed:\n{traceback.format_exc()}"))
 
 
 @functools.cache
-def prepare_worker(preload: tuple[str, ...]) -> None:
+def prepare_worker(preload: tuple[str, ...] = ()) -> None:
+    """Tune this process for decoding on one core, and import the modules in `preload`."""
     os.environ.update(WORKER_ENVIRONMENT)
     warnings.simplefilter("ignore")  # decoders warn about files that they go on to read well
     # glibc would give every picture's buffer back to the kernel and fault it in again: a quarter of the job's time.
@@ -73,35 +94,9 @@ def prepare_worker(preload: tuple[str, ...]) -> None:
         mmap_threshold, trim_threshold, arena_max = -3, -1, -8
         for setting, value in ((mmap_threshold, 2**25), (trim_threshold, 2**26), (arena_max, 2)):
             ctypes.CDLL(None).mallopt(setting, value)
-    with importing():
-        for module in preload:
-            pkgutil.resolve_name(module)
-        if "pyarrow" in sys.modules:
-            keep_pandas_out()
-
-
-@contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """What is imported stays for good, so the garbage collector need not walk it, now or later."""
+    # What is imported stays for good, so the garbage collector need not walk it, now or later.
     gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def keep_pandas_out() -> None:
-    """pyarrow's first array imports pandas, where that is installed, at a third of a second. It only tries once."""
-    import pyarrow
-
-    class Absent:
-        def find_spec(self, name: str, *_: object) -> None:
-            if name == "pandas":
-                raise ImportError(name)
-
-    sys.meta_path.insert(0, Absent())
-    try:
-        pyarrow.array([])
-    finally:
-        del sys.meta_path[0]
+    for module in preload:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()

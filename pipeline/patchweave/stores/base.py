@@ -97,7 +97,7 @@ class ArrayStore(Store):
 
     @property
     def row_bytes(self) -> int:
-        return self.width * np.dtype(self.dtype).itemsize
+        return self.width * int(np.dtype(self.dtype).itemsize)
 
     def max_bytes(self, item: ItemSource) -> int:
         return item.record.steps * item.record.step_patches * self.row_bytes

@@ -3,20 +3,22 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchweave.config.settings import DatasetSettings
 from patchweave.embed.patches import patchify
-from patchweave.embed.projector import Projector, refuse_overflow
-from patchweave.embed.weights import SEEDED, Embedding, read_embedding, seeded_embedding
+from patchweave.embed.weights import SEEDED, Embedding, read_embedding, refuse_overflow, seeded_embedding
 from patchweave.errors import UsageError
 from patchweave.media.canvas import Pixels
 from patchweave.plan.geometry import View
 from patchweave.plan.profile import Profile
 from patchweave.stores.base import ArrayStore
+
+if TYPE_CHECKING:
+    from patchweave.embed.projector import Projector
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,8 @@ class TokenStore(ArrayStore):
         return self._projector.project(patchify(frames, self.patching, "channels-last"), view.rows, view.columns)
 
     @functools.cached_property
-    def _projector(self) -> Projector:
+    def _projector(self) -> "Projector":
+        from patchweave.embed.projector import Projector  # the loader does without ONNX Runtime
+
         assert self.embedding
         return Projector(self.embedding, self.patching)
