@@ -12,6 +12,7 @@ from patchweave.embed.weights import SEEDED
 from patchweave.errors import UsageError
 from patchweave.models.resolve import resolve_profile
 from patchweave.plan.profile import Profile
+from patchweave.sequence import TEXT_RULES
 from patchweave.sequence.vocabulary import Vocabulary, load_vocabulary
 from patchweave.shards import manifest as layout
 from patchweave.shards.description import Description
@@ -62,6 +63,7 @@ def build_job(root: str, settings: Settings, built: Description | None = None) -
         weights_sha256=store.weights_sha256,
         tokenizer_sha256=vocabulary.sha256,
         settings=_settings(profile, options, store),
+        text_rules=TEXT_RULES,
     )
     return BuildJob(root, settings, profile, vocabulary, store, description)
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from patchweave.config.settings import Settings
 from patchweave.errors import SampleError
@@ -14,12 +13,10 @@ from patchweave.plan.overflow import Framing, ItemPiece, Outcome, Row, apply_pol
 from patchweave.plan.profile import ItemPlan, Profile, plan_image, plan_video
 from patchweave.samples import Media, Part, Sample, Text
 from patchweave.sequence.assemble import framing_of
+from patchweave.sequence.chat import ChatEncoder
 from patchweave.sequence.text import TextEncoder, Tokenised, tokenise_parts
 from patchweave.sequence.vocabulary import Vocabulary
 from patchweave.sources.fields import add_text
-
-if TYPE_CHECKING:
-    from patchweave.sequence.chat import ChatEncoder
 
 _LOSSES_NAMED = 3
 
@@ -58,9 +55,7 @@ class Tokeniser:
         return TextEncoder(self._vocabulary)
 
     @functools.cached_property
-    def _chat(self) -> "ChatEncoder":
-        from patchweave.sequence.chat import ChatEncoder
-
+    def _chat(self) -> ChatEncoder:
         assert self._vocabulary
         return ChatEncoder(self._vocabulary)
 

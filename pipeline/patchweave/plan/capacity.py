@@ -12,7 +12,7 @@ from patchweave.plan.profile import Profile, plan_video
 
 
 def highest_rate(profile: Profile, facts: VideoFacts, room: int) -> tuple[int, float]:
-    """The most frames of this video that fit in `room` positions, and that as frames a second."""
+    """Return the most frames of this video that fit in `room` positions, and that as frames a second."""
 
     def positions(frames: int) -> int:
         return plan_video(replace(profile, sampling=replace(profile.sampling, frames=frames)), facts).sequence_tokens
@@ -22,7 +22,7 @@ def highest_rate(profile: Profile, facts: VideoFacts, room: int) -> tuple[int, f
 
 
 def longest_seconds(profile: Profile, facts: VideoFacts, room: int) -> float:
-    """For a video like this one, sampled as the profile does it. Infinite where a day would fit."""
+    """Return how long a video like this one could be and still fit in `room`; infinity if a day would."""
     sampling = profile.sampling
     native = len(facts.ticks) / float(facts.duration)
     rate = native if sampling.fps == "all" else min(native, sampling.fps)

@@ -38,6 +38,6 @@ def steady_video(width: int, height: int, frame_count: int, frame_rate: float, h
 
 @functools.lru_cache(maxsize=256)
 def as_fraction(value: float) -> Fraction:
-    """0.1 as a tenth and 29.97002997002997 as 30000/1001, which is what whoever wrote them meant."""
+    """Return the fraction that a float was meant as: a tenth for 0.1, and 30000/1001 for 29.97002997002997."""
     simple = Fraction(value).limit_denominator(10**6)
     return simple if float(simple) == value else Fraction(value)

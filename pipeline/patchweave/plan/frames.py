@@ -26,7 +26,7 @@ class Sampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Half-open, in seconds from the first frame."""
+    """The part of a video that is used: half-open, in seconds from the first frame."""
 
     start: Fraction
     end: Fraction
@@ -35,12 +35,12 @@ class Span:
 def span_of(facts: VideoFacts, start: float, end: float | None) -> Span:
     first = as_fraction(start)
     if first >= facts.duration:
-        raise SampleError("model", f"start is {start:g} s, but the video ends at {float(facts.duration):g} s")
+        raise SampleError("record", f"start is {start:g} s, but the video ends at {float(facts.duration):g} s")
     return Span(first, facts.duration if end is None else min(facts.duration, as_fraction(end)))
 
 
 def instants(sampling: Sampling, span: Span, tick_seconds: Fraction) -> tuple[int, Fraction] | None:
-    """How many evenly spaced times are wanted, and how far apart. None where the choice needs every frame's time."""
+    """Return how many even times are wanted and their spacing, or None if the choice needs every frame's time."""
     if sampling.pick != "time" or (sampling.frames is None and sampling.fps == "all"):
         return None
     length = span.end - span.start
@@ -55,7 +55,7 @@ def instants(sampling: Sampling, span: Span, tick_seconds: Fraction) -> tuple[in
 
 
 def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span) -> Integers:
-    """Ascending, distinct indices into `facts.ticks`."""
+    """Return the frames to take, as ascending, distinct indices into `facts.ticks`."""
     first, stop = frame_range(facts, span)
     wanted = instants(sampling, span, facts.tick_seconds)
     if wanted is not None:
@@ -71,7 +71,7 @@ def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span) -> Integers
 
 
 def frame_range(facts: VideoFacts, span: Span) -> tuple[int, int]:
-    """The frames that are on screen at some time in the span."""
+    """Return the half-open range of the frames that are on screen at some time in the span."""
     first = int(_on_screen(facts, span.start, Fraction(0), 1)[0]) if span.start else 0
     end_tick = math.ceil((span.end - _rounding(facts.tick_seconds)) / facts.tick_seconds)
     return first, max(first + 1, int(np.searchsorted(facts.ticks, end_tick)))
@@ -84,7 +84,7 @@ def average_rate(facts: VideoFacts, span: Span) -> float:
 
 
 def _rounding(tick: Fraction) -> Fraction:
-    """Matroska stores 2/3 s as 0.667. Without this allowance that frame would be late for its own time."""
+    """Return how late a frame may be for its own time, since Matroska stores 2/3 s as 0.667."""
     is_fine = 1000 * tick.numerator <= tick.denominator
     return Fraction(tick.numerator if is_fine else 0, 2 * tick.denominator)
 

@@ -129,6 +129,9 @@ class View(Struct, frozen=True):
     rows: int
     columns: int
     placement: Placement
+    via: tuple[tuple[int, int], ...] = ()  # widths and heights that the picture is resized through first
+    # What lies outside the picture. `square` pads it with the mean colour first, and then scales the whole square.
+    pad: Literal["mean", "black", "square"] = "mean"
 
 
 class Shape(Struct, frozen=True):

@@ -112,6 +112,12 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     weights: str | None = None
     feature_layer: int | None = None  # of the encoder's hidden states; None is its final output
     tokenizer: str = "openai-community/gpt2"
+    checkpoint: str | None = None  # of a whole vision-language model, whose processor this profile follows
+
+    @property
+    def counts_with_tokenizer(self) -> bool:
+        """Whether the text around an item must be tokenised to be counted, even in a sample without text."""
+        return self.checkpoint is not None
 
     @property
     def builds(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import AddedToken
 
 from patchweave.errors import SampleError, UsageError
 from patchweave.plan.overflow import TextPiece
@@ -27,8 +28,6 @@ Segment = tuple[str, Turn | None]  # a turn's content, or the template's own tex
 
 class ChatEncoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        from tokenizers import AddedToken
-
         self._encoder = TextEncoder(vocabulary)
         tokenizer = self._encoder.tokenizer
         self._variables = {

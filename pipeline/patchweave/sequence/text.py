@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from patchweave.errors import SampleError
 from patchweave.plan.overflow import TextPiece
 from patchweave.samples import Part, Text
@@ -38,8 +40,6 @@ class Tokenised:
 
 class TextEncoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        from tokenizers import Tokenizer
-
         self.tokenizer: Any = Tokenizer.from_str(vocabulary.tokenizer_json)
         self.tokenizer.encode_special_tokens = True
         added = self.tokenizer.get_added_tokens_decoder()

@@ -4,9 +4,11 @@ import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from patchweave.errors import UsageError
 from patchweave.models import hub
-from patchweave.plan.profile import Markers
+from patchweave.plan.profile import Markers, Profile
 
 TIME_PIECES = ("<", " seconds", ">", ".", *"0123456789")
 PLAIN_TEMPLATE = (
@@ -36,10 +38,13 @@ def is_ordinary(marker: str) -> bool:
     return marker in TIME_PIECES or marker.isspace()
 
 
+def vocabulary_of(profile: Profile) -> Vocabulary:
+    """Load a profile's tokenizer and chat template."""
+    return with_chat_template(load_vocabulary(profile.tokenizer, profile.markers), profile.tokenizer)
+
+
 def load_vocabulary(reference: str, markers: Markers) -> Vocabulary:
     """A control token that the tokenizer lacks gets the next free id."""
-    from tokenizers import Tokenizer
-
     try:
         path = hub.require_file(reference, "tokenizer.json")
     except hub.HubError as error:

@@ -29,6 +29,7 @@ class Description(Struct, frozen=True, kw_only=True):
     weights_sha256: str | None
     tokenizer_sha256: str
     settings: dict[str, Any]  # for people, and for refusing a build with other settings
+    text_rules: int = 1  # the `sequence.TEXT_RULES` that rendered its text
 
     def open_store(self) -> Store:
         """Return the store that reads this dataset's items."""
