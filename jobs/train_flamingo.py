@@ -149,7 +149,7 @@ def train(settings: argparse.Namespace) -> Flamingo:
     loaders = [patchweave.Loader(path, settings.batch_size // world_size, **recipe) for path in settings.datasets]
     mixture = patchweave.Mixture(loaders, settings.loss_weights or [1.0] * len(loaders))
     manifest = loaders[0].manifest
-    if any(loader.manifest.layout != "cross" or loader.manifest.store in ("patches", "encoded") for loader in loaders):
+    if any(loader.manifest.layout != "cross" or loader.datasets[0].store.has_pixels for loader in loaders):
         raise patchweave.UsageError("build the datasets with --layout cross, and --store tokens or features")
 
     torch.manual_seed(0)  # every rank starts from the same weights

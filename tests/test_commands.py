@@ -29,6 +29,7 @@ def test_build_says_what_it_made(media, tmp_path):
         "MB",
         "empty.jpg",
         "patchweave report",
+        "child processes",
     ):
         assert words in output
     assert json.loads(run("show", tmp_path / "out", "--json").stdout)["samples"] == 3

@@ -29,11 +29,13 @@ def test_at_step_0_it_is_its_language_model(shapes):
     torch.testing.assert_close(model(batch, second)[:, :50257], expected, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_colours_through_the_attachment(tmp_path):
     result = flamingo_shapes.run(tmp_path, steps=90, documents=720)
     assert result["right"] >= 0.9 and result["shuffled"] < 0.3
 
 
+@pytest.mark.slow
 def test_two_ranks_resumed_as_one_train_as_an_unbroken_run(shapes, tmp_path):
     AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")  # fills the cache
     offline = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}  # torchrun listens on every interface that it has

@@ -1,11 +1,12 @@
 import os
 import shutil
 
+import polars
 import pytest
 from playwright.sync_api import sync_playwright
 
 import patchweave
-from support import built, flat, need, run, video, write_lines
+from support import CASES, built, flat, need, run, video, write_lines
 
 SCRIPT = "</p></style><script>document.title = 'hacked'</script><img src=x>"
 QUIET = [
@@ -50,6 +51,7 @@ def opened(browser, path, width=1200):
     return page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1200, 360])
 def test_the_page_is_quiet_inert_and_highlights(browser, folder, width, tmp_path):
     run("report", folder / "out", "-o", tmp_path / "r.html", "--samples", 0, "--id", SCRIPT)
@@ -70,6 +72,7 @@ def test_the_page_is_quiet_inert_and_highlights(browser, folder, width, tmp_path
     assert outlined() == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
 def test_a_report_from_counts_compares_profiles(browser, folder, suffix, tmp_path):
     run("count", folder / "a.jsonl", "--model", "vit-b16", "--model", "gemini", "-o", tmp_path / f"b.{suffix}")
@@ -94,3 +97,11 @@ def test_stores_with_pixels_need_no_source(store, tmp_path):
     shutil.rmtree(tmp_path / "in")
     patchweave.write_report(tmp_path / "out", tmp_path / "r.html")
     assert (tmp_path / "r.html").read_text().count("data:image/jpeg") == 4
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
+def test_a_budget_file_older_than_a_column_still_gives_a_report(suffix, tmp_path):
+    budget = polars.read_parquet(CASES / "format-1/tokens/budget/000000.parquet")
+    getattr(budget, f"write_{suffix.replace('jsonl', 'ndjson')}")(tmp_path / f"b.{suffix}")
+    patchweave.write_report(tmp_path / f"b.{suffix}", tmp_path / "r.html")
+    assert f">{budget['sequence_tokens'].sum():,}<" in (tmp_path / "r.html").read_text()

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from patchweave.errors import DatasetError, PatchweaveError, StorageError, UsageError
+from patchweave.loading import display
 from patchweave.version import __version__
 
 if TYPE_CHECKING:
@@ -41,6 +42,15 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'patchweave' has no attribute {name!r}")
     return getattr(importlib.import_module(f"patchweave.{_CLASSES.get(name, 'api')}"), name)
+
+
+def _sample_html(sample: Any) -> str:
+    from patchweave.report.page import sample_html
+
+    return sample_html(sample)
+
+
+display.renderers["html"] = _sample_html
 
 
 def __dir__() -> list[str]:

@@ -4,19 +4,23 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import asdict
 
 from patchweave.api import counting
+from patchweave.build.counting import Count, Counted, count_facts
 from patchweave.cli.flags import print_json
 from patchweave.config.parsing import gather_settings
 from patchweave.config.settings import Settings
 from patchweave.errors import PatchweaveError, UsageError
+from patchweave.plan.facts import ImageFacts, steady_video
+from patchweave.report.breakdown import break_down
+from patchweave.report.budget_files import writing_budget
+from patchweave.report.statistics import disk_bytes, gather
+from patchweave.report.terminal import print_breakdowns, print_statistics
+from patchweave.shards.schema import budget_table
 from patchweave.storage import files
-
-if TYPE_CHECKING:
-    from patchweave.build.counting import Count, Counted
 
 
 def count_command(
@@ -42,8 +46,6 @@ def count_command(
             count = stack.enter_context(counting(sources, variants))
         results = count.results
         if output:
-            from patchweave.report.budget_files import writing_budget
-
             if files.absolute(output) in map(files.absolute, sources):
                 raise UsageError("the budget would overwrite its own source")
             results = _written(results, stack.enter_context(writing_budget(files.absolute(output))))
@@ -52,16 +54,13 @@ def count_command(
         raise PatchweaveError("no input could be counted")
 
 
-def _written(results: Iterator["Counted"], write: Any) -> Iterator["Counted"]:
+def _written(results: Iterator[Counted], write: Any) -> Iterator[Counted]:
     for counted in results:
         write(counted.rows)
         yield counted
 
 
-def _print_one(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
-    # Before asking for the result, so that these load while the worker does.
-    from patchweave.report.breakdown import break_down
-    from patchweave.report.terminal import print_breakdowns
+def _print_one(count: Count, results: Iterator[Counted], as_json: bool) -> bool:
 
     (counted,) = results
     breakdowns = list(map(break_down, counted.rows, count.profiles, itertools.repeat(counted.facts)))
@@ -79,10 +78,7 @@ def _print_one(count: "Count", results: Iterator["Counted"], as_json: bool) -> b
     return any(row.status != "rejected" for row in counted.rows)
 
 
-def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> bool:
-    from patchweave.report.statistics import disk_bytes, gather
-    from patchweave.report.terminal import print_statistics
-    from patchweave.shards.schema import budget_table
+def _print_many(count: Count, results: Iterator[Counted], as_json: bool) -> bool:
 
     models = gather(budget_table(counted.rows) for counted in results)
     if as_json:
@@ -97,9 +93,7 @@ def _print_many(count: "Count", results: Iterator["Counted"], as_json: bool) -> 
     return any(model.statuses["rejected"] < model.inputs for model in models)
 
 
-def _imagined(resolution: str, duration: str | None, frame_rate: float, variants: Sequence[Settings]) -> "Count":
-    from patchweave.build.counting import count_facts
-    from patchweave.plan.facts import ImageFacts, steady_video
+def _imagined(resolution: str, duration: str | None, frame_rate: float, variants: Sequence[Settings]) -> Count:
 
     size = re.fullmatch(r"([1-9]\d{0,5})[xX*]([1-9]\d{0,5})", resolution.strip())
     if not size:

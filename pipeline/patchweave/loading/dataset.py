@@ -12,53 +12,23 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from patchweave.config.settings import Location
-from patchweave.embed.patches import in_patch_order
 from patchweave.errors import DatasetError
+from patchweave.loading import display
 from patchweave.loading.cache import DEFAULT_CACHE_BYTES, Cache, cached, default_folder
-from patchweave.samples import Kind, part_id
+from patchweave.loading.items import StoredItem
+from patchweave.samples import part_id
 from patchweave.sequence.attachment import dense_mask
 from patchweave.shards import manifest as layout
 from patchweave.shards.reader import MediaTable, SampleTable
 from patchweave.shards.schema import BUDGET, read_budget_table
 from patchweave.storage import files
-from patchweave.stores.base import Store
-from patchweave.stores.items import ItemRecord, Payload
 
 _OPEN_SHARDS = 16_384  # two mappings each, of the 65,530 that Linux allows
-
-
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class StoredItem:
-    kind: Kind
-    source: str
-    width: int  # as displayed, before resizing
-    height: int
-    grid: tuple[int, int, int]  # time steps, rows, columns
-    frame_seconds: tuple[float, ...]
-    record: ItemRecord
-    payload: Payload
-    store: Store
-
-    def __repr__(self) -> str:
-        return f"StoredItem({self.kind} {self.source!r}, {self.width}x{self.height}, grid {self.grid})"
-
-    @property
-    def tokens(self) -> NDArray[Any]:
-        """(steps * rows * columns, width): what the store holds for each patch."""
-        return self.store.values(self.record, self.payload)
-
-    def coordinates(self) -> NDArray[np.int64]:
-        """(steps * rows * columns, 3): the time step, row and column of each row of `tokens`."""
-        places = np.indices(self.grid).transpose(1, 2, 3, 0).reshape(-1, self.grid[2], 3)
-        return in_patch_order(places, self.store.patching.merge)
-
-    def pixels(self) -> NDArray[np.uint8]:
-        """(frames, height, width, 3), as the model gets them before normalising."""
-        frames = self.store.pixels(self.record, self.payload, range(len(self.frame_seconds)))
-        return np.stack([view for views in frames for view in views])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,13 +46,11 @@ class StoredSample:
     index: int = field(repr=False)
 
     def attachment_mask(self) -> NDArray[np.bool_]:
-        """(positions, items)"""
+        """(positions, items): whether each position is attached to each item."""
         return dense_mask(self.attachment, len(self.media))
 
     def _repr_html_(self) -> str:
-        from patchweave.report.page import sample_html
-
-        return sample_html(self)
+        return display.renderers["html"](self)
 
 
 class Dataset:
@@ -145,8 +113,6 @@ class Dataset:
 
     def index_of(self, sample_id: str) -> int:
         """A split input's id finds its first part."""
-        import pyarrow.compute as pc
-
         for wanted, shard in itertools.product((sample_id, part_id(sample_id, 1)), range(len(self.manifest.shards))):
             if (row := pc.index(self.sample_table(shard).ids, wanted).as_py()) >= 0:
                 return int(self.shard_starts[shard] + row)
@@ -154,10 +120,7 @@ class Dataset:
 
     def item(self, shard: int, row: int) -> StoredItem:
         table = self.media_table(shard)
-        r = table.record(row)
-        return StoredItem(
-            r.kind, r.source, r.width, r.height, r.grid, r.frame_seconds, r, table.payload(row), self.store
-        )
+        return StoredItem(table.record(row), table.payload(row), self.store)
 
     def budget(self) -> Any:
         """A pyarrow.Table with a row for every input, kept or not."""
@@ -170,8 +133,6 @@ class Dataset:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer` that knows the dataset's control tokens."""
-        from tokenizers import Tokenizer
-
         return Tokenizer.from_str(files.read_bytes(f"{self.root}/{layout.TOKENIZER}").decode())
 
     def _open_samples(self, shard: int) -> SampleTable:

@@ -8,7 +8,9 @@ from fractions import Fraction
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from patchweave.config.settings import MAX_ITEMS
 from patchweave.loading.packing import pack
 from patchweave.plan.facts import Integers
 
@@ -50,7 +52,7 @@ class EpochPlan:
         return len(self.row_starts) - 1
 
 
-def random_bits(count: int, *key: int) -> np.typing.NDArray[np.uint64]:
+def random_bits(count: int, *key: int) -> NDArray[np.uint64]:
     """From the bit generator itself, whose stream NumPy promises never to change."""
     return np.random.PCG64(np.random.SeedSequence(key)).random_raw(count)
 
@@ -62,7 +64,7 @@ def plan_epoch(sources: Sequence[Source], recipe: Recipe, epoch: int) -> EpochPl
     places = np.cumsum([0, *(len(source.lengths) for source in sources)])[owners] + samples
     # A window of a sample is packed as if it had the greatest size that it can have.
     lengths = np.concatenate([source.lengths for source in sources])[places].clip(max=recipe.context)
-    items = np.concatenate([source.items for source in sources])[places].clip(max=recipe.max_items)
+    items = np.concatenate([source.items for source in sources])[places].clip(max=recipe.max_items or MAX_ITEMS)
     # Packing reorders samples, so it must stay within what the cache holds.
     reaches = (s.shuffle_shards * len(s.lengths) // len(s.shard_starts) // 2 for s in sources if s.shuffle_shards)
     chunks = math.ceil(len(samples) / max(64, min(reaches, default=_PACKED_TOGETHER)))

@@ -8,15 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+import pyarrow.json as arrow_json
+import pyarrow.parquet as pq
 from msgspec.structs import asdict, astuple
 
 from patchweave.errors import UsageError
 from patchweave.plan.budget import BudgetRow
+from patchweave.shards.schema import BUDGET, budget_table
 from patchweave.storage import files
 
 # A spreadsheet runs a cell that starts like this. Quotes already there get one more, so that reading can undo it.
 _FORMULA = re.compile(r"'*[\s]*[=+\-@]|'*[\t\r]")
 _BATCH_ROWS = 2**16
+_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(BudgetRow) if not field.required}
 
 
 def budget_format(location: str) -> str:
@@ -31,10 +38,6 @@ def writing_budget(location: str) -> Iterator[Callable[[Sequence[BudgetRow]], ob
     suffix = budget_format(location)
     with files.replacing(location) as path:
         if suffix == ".parquet":
-            import pyarrow.parquet as pq
-
-            from patchweave.shards.schema import BUDGET, budget_table
-
             with pq.ParquetWriter(path, BUDGET) as writer:
                 yield lambda rows: writer.write_table(budget_table(rows))
         elif suffix == ".jsonl":
@@ -51,28 +54,27 @@ def _defused(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
+def _column(batch: Any, field: Any) -> Any:
+    """One of the budget's columns, or its default where the file is older than that column."""
+    if field.name in _DEFAULTS and (field.name not in batch.schema.names or batch[field.name].null_count == len(batch)):
+        return pa.repeat(pa.scalar(_DEFAULTS[field.name], field.type), len(batch))
+    return batch[field.name].cast(field.type)
+
+
 def read_budget(location: str) -> Iterator[Any]:
-    """Record batches with the budget's columns."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-    from pyarrow import csv as arrow_csv
-    from pyarrow import json as arrow_json
-    from pyarrow import parquet
-
-    from patchweave.shards.schema import BUDGET
-
+    """Read a budget file as record batches with the budget's columns."""
     suffix = budget_format(location)
     try:
         with files.local_copy(location) as path:
             if suffix == ".parquet":
-                batches = parquet.ParquetFile(path).iter_batches(_BATCH_ROWS)
+                batches = pq.ParquetFile(path).iter_batches(_BATCH_ROWS)
             elif suffix == ".jsonl":
                 batches = arrow_json.open_json(path, parse_options=arrow_json.ParseOptions(explicit_schema=BUDGET))
             else:
                 parsing = arrow_csv.ParseOptions(newlines_in_values=True)
                 batches = arrow_csv.open_csv(path, None, parsing, arrow_csv.ConvertOptions(column_types=BUDGET))
             for batch in batches:
-                columns = [batch[name].cast(BUDGET.field(name).type) for name in BUDGET.names]
+                columns = [_column(batch, field) for field in BUDGET]
                 if any(column.null_count for column in columns):
                     raise UsageError(f"{location} is not a budget from `patchweave count`: it has empty cells")
                 if suffix == ".csv":

@@ -3,7 +3,6 @@
 import base64
 import functools
 import io
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -22,14 +21,8 @@ from patchweave.storage import files
 _FILMSTRIP_FRAMES = 6
 
 
-@dataclass(frozen=True, slots=True)
-class Picture:
-    uri: str
-    seconds: float
-
-
-def pictures_of(sample: StoredSample, number: int) -> list[Picture]:
-    """Empty where the store has no pixels and the source is gone or has changed."""
+def pictures_of(sample: StoredSample, number: int) -> list[tuple[str, float]]:
+    """Data URIs and times of some frames, or none if the store has no pixels and the source is gone or changed."""
     item = sample.media[number]
     count = len(item.frame_seconds)
     chosen = np.unique(np.linspace(0, count - 1, min(count, _FILMSTRIP_FRAMES)).round().astype(int)).tolist()
@@ -41,9 +34,7 @@ def pictures_of(sample: StoredSample, number: int) -> list[Picture]:
     except (PatchweaveError, OSError, LookupError, msgspec.ValidationError):
         return []
     side = 320 if item.kind == "image" else 200
-    return [
-        Picture(_data_uri(frame, side), item.frame_seconds[index]) for index, frame in zip(chosen, frames, strict=False)
-    ]
+    return [(_data_uri(frame, side), item.frame_seconds[index]) for index, frame in zip(chosen, frames, strict=False)]
 
 
 @functools.lru_cache(maxsize=2)

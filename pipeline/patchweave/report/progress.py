@@ -6,6 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from rich import progress as bars
+from rich.console import Console
+
 from patchweave.build.progress import OnProgress, Progress
 from patchweave.report.words import in_time
 
@@ -53,11 +56,9 @@ def _in_words(progress: Progress, seconds: float) -> str:
 
 
 def _start_bar() -> Any:
-    from rich import console, progress
-
-    columns = (progress.SpinnerColumn(), progress.BarColumn(), progress.TextColumn("{task.description}"))
-    bar = progress.Progress(
-        *columns, console=console.Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
+    columns = (bars.SpinnerColumn(), bars.BarColumn(), bars.TextColumn("{task.description}"))
+    bar = bars.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
     )
     bar.add_task("", total=None)
     bar.start()

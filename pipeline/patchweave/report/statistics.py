@@ -1,7 +1,6 @@
 """Reduces a budget of any length to what the terminal and the page show."""
 
 import heapq
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,14 +21,15 @@ _SUMMED = (
     "images", "videos", "frames", "text_tokens", "control_tokens", "visual_tokens", "audio_tokens", "sequence_tokens",
     "patches", "image_bytes", "video_seconds", "parts",
 )  # fmt: skip
-_LARGEST, _MOST_CAUSES, _PACKED = 10, 1000, 20_000
-_PLACES = re.compile(r"^(?:[^:]*[./][^:]*(?::\d+(?: \(record \d+\))?)?: |https?:\S+: )+")
-_PARTICULARS = re.compile(r"\d[\d,.]*\d|\d|'[^']*'|\([^()]*\)")
+_LARGEST, _PACKED = 10, 20_000
 
 
 @dataclass(slots=True)
 class Cause:
+    """The inputs that have one status for one kind of reason."""
+
     status: str
+    kind: str
     example_id: str
     example: str
     count: int = 0
@@ -37,7 +37,7 @@ class Cause:
 
 @dataclass(slots=True)
 class Statistics:
-    """Of one model."""
+    """Budget totals and length distribution for one model."""
 
     model: str
     context: int
@@ -93,7 +93,7 @@ class Statistics:
 
 
 def gather(batches: Iterable[Any]) -> list[Statistics]:
-    """From Arrow tables or record batches of budget rows."""
+    """Reduce Arrow tables or record batches of budget rows to statistics for each model."""
     models: dict[str, Statistics] = {}
     columns: dict[str, list[tuple[Any, ...]]] = {}
     for batch in batches:
@@ -110,9 +110,8 @@ def gather(batches: Iterable[Any]) -> list[Statistics]:
 
 
 def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
-    statistics.statuses.update(
-        {entry["values"]: entry["counts"] for entry in pc.value_counts(rows["status"]).to_pylist()}
-    )
+    """Add rows to the totals, and return their lengths, video seconds and kept lengths."""
+    statistics.statuses.update(rows["status"].to_pylist())
     statistics.sums.update({name: pc.sum(rows[name]).as_py() for name in _SUMMED})
     lengths, kept, parts = (as_numpy(rows[name], np.int64) for name in ("input_tokens", "sequence_tokens", "parts"))
     top = rows.take(pa.array(np.argsort(-lengths, kind="stable")[:_LARGEST].tolist(), pa.int64())).to_pylist()
@@ -133,21 +132,13 @@ def _add(statistics: Statistics, rows: Any) -> tuple[Any, ...]:
 
 
 def _add_causes(statistics: Statistics, noted: Any) -> None:
-    """Reasons are of one cause if they differ only in names and numbers."""
-    kinds = pc.replace_substring_regex(
-        pc.replace_substring_regex(noted["reason"], _PLACES.pattern, ""), _PARTICULARS.pattern, ""
-    )
-    numbered = pa.table({"status": noted["status"], "kind": kinds, "row": pa.arange(0, len(noted))})
-    for group in (
-        numbered.group_by(["status", "kind"], use_threads=False)
-        .aggregate([("row", "min"), ("row", "count")])
-        .to_pylist()
-    ):
-        key = (group["status"], group["kind"] if len(statistics.causes) < _MOST_CAUSES else "")
-        if key not in statistics.causes:
-            sample_id, reason = (noted[name][group["row_min"]].as_py() for name in ("id", "reason"))
-            statistics.causes[key] = Cause(group["status"], sample_id, _PLACES.sub("", reason))
-        statistics.causes[key].count += group["row_count"]
+    """Count rows by status and kind of reason, and keep the first of each group as its example."""
+    numbered = pa.table(noted.select(["status", "reason_kind"])).append_column("row", pa.arange(0, len(noted)))
+    groups = numbered.group_by(["status", "reason_kind"], use_threads=False)
+    for group in groups.aggregate([("row", "min"), ("row", "count")]).to_pylist():
+        key = (group["status"], group["reason_kind"])
+        example = (noted[name][group["row_min"]].as_py() for name in ("id", "reason"))
+        statistics.causes.setdefault(key, Cause(*key, *example)).count += group["row_count"]
 
 
 def disk_bytes(statistics: Statistics, profile: Profile) -> dict[str, int]:

@@ -4,24 +4,23 @@ import math
 import os
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from patchweave.build.driver import BuildSummary
+from patchweave.loading.dataset import StoredSample
+from patchweave.plan.profile import Profile
+from patchweave.report.breakdown import Breakdown
+from patchweave.report.statistics import Cause, Statistics, disk_bytes
+from patchweave.report.views import budget_row_of, describe_item, runs_of
 from patchweave.report.words import counted, in_bytes, in_time, inert, percent
-
-if TYPE_CHECKING:
-    from patchweave.build.driver import BuildSummary
-    from patchweave.loading.dataset import StoredSample
-    from patchweave.plan.profile import Profile
-    from patchweave.report.breakdown import Breakdown
-    from patchweave.report.statistics import Statistics
 
 _COLOURS = ("bright_blue", "dark_orange", "green3", "medium_purple1", "deep_pink2", "turquoise2")
 _BAR_CELLS = 32
 _SHOWN = 5
+_EXECUTORS = {"processes": "child processes", "ray": "a local Ray instance", "cluster": "a Ray cluster"}
 
 
 def _console() -> Console:
@@ -77,7 +76,7 @@ def vanished_notice(count: int) -> str:
     return f"{counted(count, 'input')} no longer in the sources, but still in the dataset; build --prune removes them"
 
 
-def print_summary(summary: "BuildSummary", title: str) -> None:
+def print_summary(summary: BuildSummary, title: str) -> None:
     totals = summary.totals
     window = f"{totals.sums['past_window']:,} past the window of {summary.context:,}"
     if totals.statuses.get("over"):
@@ -90,16 +89,17 @@ def print_summary(summary: "BuildSummary", title: str) -> None:
         ("disk", f"{in_bytes(summary.size_bytes)} in {counted(summary.shards, 'shard')}"),
         *_other_files(summary.other_files),
         *_this_run(summary),
+        *([("ran on", _EXECUTORS[summary.executor])] if summary.executor else []),
         *([("vanished", vanished_notice(summary.vanished))] if summary.vanished else []),
     ]
     for status, label in (("rejected", "rejected"), ("dropped", "dropped"), ("ok", "noted")):
-        examples = [why if name in why else f"{name}: {why}" for name, own, why in totals.examples if own == status]
+        examples = [_named(name, why) for name, own, why in totals.examples if own == status]
         more = (totals.sums["noted"] if status == "ok" else totals.statuses.get(status, 0)) - len(examples)
         rows += _labelled(label, examples + [f"{more:,} more in the budget"] * (more > 0))
     _print_rows(title, rows + _labelled("next", _next_steps(summary.output)))
 
 
-def _this_run(summary: "BuildSummary") -> list[tuple[str, str]]:
+def _this_run(summary: BuildSummary) -> list[tuple[str, str]]:
     changes = {
         "already built": summary.unchanged,
         "processed": summary.processed * bool(summary.unchanged or summary.changed),
@@ -122,7 +122,7 @@ def _next_steps(output: str) -> list[str]:
     ]
 
 
-def print_breakdowns(name: str, breakdowns: Sequence["Breakdown"]) -> None:
+def print_breakdowns(name: str, breakdowns: Sequence[Breakdown]) -> None:
     for entry in breakdowns:
         row, rows = entry.row, []
         if entry.media:
@@ -150,9 +150,7 @@ def print_breakdowns(name: str, breakdowns: Sequence["Breakdown"]) -> None:
         _print_rows(f"{name} under {row.model}{' (estimate)' * row.estimate}", rows)
 
 
-def print_statistics(models: Sequence["Statistics"], profiles: Sequence["Profile"], others: dict[str, int]) -> None:
-    from patchweave.report.statistics import disk_bytes
-
+def print_statistics(models: Sequence[Statistics], profiles: Sequence[Profile], others: dict[str, int]) -> None:
     for model, profile in zip(models, profiles, strict=True):
         share_past = percent(model.past_window / model.inputs)
         disk = ", ".join(f"{store} {in_bytes(size)}" for store, size in disk_bytes(model, profile).items())
@@ -165,10 +163,7 @@ def print_statistics(models: Sequence["Statistics"], profiles: Sequence["Profile
             ("window", f"{model.past_window:,} past the window of {model.context:,} ({share_past})"),
             *_labelled("largest", (f"{row['input_tokens']:>9,}  {row['id']}" for row in model.largest[:_SHOWN])),
             ("disk", disk or "this profile only counts"),
-            *_labelled(
-                "reasons",
-                (f"{c.count:,} {c.status}, such as {c.example_id}: {c.example}" for c in model.common_causes[:_SHOWN]),
-            ),
+            *_labelled("reasons", map(_cause, model.common_causes[:_SHOWN])),
             *_other_files(others),
         ]
         _print_rows(f"{counted(model.inputs, 'input')} under {model.model}{' (estimate)' * model.estimate}", rows)
@@ -176,7 +171,16 @@ def print_statistics(models: Sequence["Statistics"], profiles: Sequence["Profile
         _print_comparison(models)
 
 
-def _histogram(model: "Statistics") -> list[str]:
+def _cause(cause: Cause) -> str:
+    kind = f" ({cause.kind})" if cause.kind else ""
+    return f"{cause.count:,} {cause.status}{kind}, such as {_named(cause.example_id, cause.example)}"
+
+
+def _named(sample_id: str, reason: str) -> str:
+    return reason if sample_id in reason else f"{sample_id}: {reason}"
+
+
+def _histogram(model: Statistics) -> list[str]:
     if not len(model.lengths):
         return []
     edges, counts = model.histogram(1)
@@ -188,7 +192,7 @@ def _histogram(model: "Statistics") -> list[str]:
     return lines
 
 
-def _print_comparison(models: Sequence["Statistics"]) -> None:
+def _print_comparison(models: Sequence[Statistics]) -> None:
     table = Table("model", box=None, pad_edge=False)
     for heading in ("positions", "visual", "median", "largest", "window", "past it", "rejected"):
         table.add_column(heading, justify="right")
@@ -209,9 +213,7 @@ def _print_comparison(models: Sequence["Statistics"]) -> None:
     _print_trimmed(console, table)
 
 
-def print_sample(sample: "StoredSample") -> None:
-    from patchweave.report.views import budget_row_of, describe_item, runs_of
-
+def print_sample(sample: StoredSample) -> None:
     row = budget_row_of(sample)
     rows = [("length", f"{len(sample.input_ids):,} positions, {int(sample.loss_mask.sum()):,} with loss")]
     rows += [(str(row["status"]), str(row["reason"]))] * bool(row["reason"])

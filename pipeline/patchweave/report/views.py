@@ -22,7 +22,7 @@ class Run:
 
 
 def runs_of(sample: StoredSample, max_runs: int, max_run_tokens: int) -> list[Run]:
-    """With a mark where the window ends."""
+    """Cut a sample into runs, with a mark where the window ends."""
     length, context = len(sample.input_ids), sample.dataset.manifest.context
     changes = (np.diff(sample.token_types) != 0) | (np.diff(sample.attachment) != 0) | np.diff(sample.loss_mask)
     edges = np.unique(np.concatenate([[0, length, min(context, length)], np.flatnonzero(changes) + 1])).tolist()
