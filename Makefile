@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin
 
-.PHONY: demo test test-all lint wheels benchmark cluster
+.PHONY: demo test test-all test-oldest lint wheels benchmark cluster
 
 demo: .venv/.installed
 	$(BIN)/patchweave demo
@@ -13,6 +13,10 @@ test: .venv/.installed-dev
 
 test-all: test
 	$(BIN)/python $(PYTEST) -m slow
+
+# The same environment, overlaid with the lowest version that pyproject.toml allows of each dependency.
+test-oldest: .venv/.installed-dev .venv/oldest/.installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python $(PYTEST) $(or $(TESTS),-m "not slow or ray_release")
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -45,6 +49,12 @@ cluster: .env
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/oldest/.installed: pyproject.toml | .venv/.installed-dev
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --resolution lowest-direct --no-deps \
+	    --only-binary :all: --requirement pyproject.toml
 	touch $@
 
 .venv-peers/.installed: benchmarks/requirements-peers.txt

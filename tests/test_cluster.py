@@ -20,6 +20,8 @@ from services import Service, command_of, free_ports, tool
 from support import ROOT, SMALL, SMALL_FLAGS, built, flat, noise, run, started, tree, video, wait_for, write_lines
 from test_sources import write_tar
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):

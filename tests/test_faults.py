@@ -1,4 +1,4 @@
-"""Crashes, hangs, kills and full disks. PATCHWEAVE_FAULT_KILLS sets the length of the random run."""
+"""Crashes, hangs, kills and full disks, under both executors. PATCHWEAVE_FAULT_KILLS sets the random run's length."""
 
 import contextlib
 import json
@@ -11,134 +11,148 @@ import time
 
 import psutil
 import pytest
-from patchweave.run.units import surely_outlasts
 
 import patchweave
-from support import SMALL_FLAGS, by_id, descendants, is_gone, noise, run, started, tree, wait_for
+from support import SMALL, SMALL_FLAGS, by_id, descendants, is_gone, noise, run, started, tree, wait_for
 
-# The real decoder, except that it meets its end in native code on a file that says so.
+pytestmark = pytest.mark.slow
+both_executors = pytest.mark.parametrize("ray", ["off", "local"])
+FLAGS = (*SMALL_FLAGS, "--shard-samples", 8, "--json")
+PHOTOS = 160
+# The real decoder, except that it takes its time, and meets its end in native code on a file that says so.
 SABOTAGE = """
-import ctypes, simplejpeg
-decode = simplejpeg.decode_jpeg
-def sabotaged(data, **settings):
-    if b"CRASH" in data[-9:]:
-        ctypes.string_at(0)
-    if b"HANG" in data[-9:]:
-        ctypes.PyDLL(None).sleep(1000)
-    return decode(data, **settings)
-simplejpeg.decode_jpeg = sabotaged
+import ctypes, sys, time
+if "default_worker" in str(sys.orig_argv) or "executors.processes" in str(sys.orig_argv):
+    import simplejpeg
+    decode = simplejpeg.decode_jpeg
+    def sabotaged(data, **settings):
+        if b"CRASH" in bytes(data[-9:]):
+            ctypes.string_at(0)
+        if b"HANG" in bytes(data[-9:]):
+            ctypes.PyDLL(None).sleep(1000)
+        time.sleep(0.03)
+        return decode(data, **settings)
+    simplejpeg.decode_jpeg = sabotaged
 """
 
 
+def with_module(folder, name, source):
+    """An environment in which that module is found first."""
+    (folder / f"{name}.py").write_text(source)
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 @pytest.fixture(scope="module")
-def unbroken(ray_sized_photos, tmp_path_factory):
+def sabotaged(tmp_path_factory):
+    return with_module(tmp_path_factory.mktemp("sabotage"), "sitecustomize", SABOTAGE)
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for index in range(PHOTOS):
+        noise(folder / f"{index:04}.jpg", (60, 40), index)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unbroken(photos, tmp_path_factory):
     output = tmp_path_factory.mktemp("unbroken")
-    summary = json.loads(run("build", ray_sized_photos, "-o", output, *SMALL_FLAGS, "--workers", 2, "--json").stdout)
-    assert summary["used_ray"]
+    run("build", photos, "-o", output, *FLAGS, "--workers", 1, "--ray", "off")
     return tree(output)
 
 
-def build(source, output):
-    return started("build", source, "-o", output, *SMALL_FLAGS, "--workers", 2, "--json")
+@pytest.fixture
+def build(sabotaged):
+    """Starts a build that lasts a few seconds."""
+    return lambda source, output, ray: started(
+        "build", source, "-o", output, *FLAGS, "--workers", 2, "--ray", ray, env=sabotaged
+    )
 
 
 def receipts(output):
-    return set((output / "state/receipts").glob("*.json"))
+    return set(output.glob("state/receipts/*"))
 
 
-def test_one_worker_gives_the_bytes_of_two(ray_sized_photos, unbroken, tmp_path):
-    run("build", ray_sized_photos, "-o", tmp_path, *SMALL_FLAGS, "--workers", 1)
-    assert tree(tmp_path) == unbroken
+def workers_of(process):
+    return descendants(process, "ray::") + descendants(process, "executors.processes")
 
 
-@pytest.mark.parametrize("on_ray", [False, True])
-def test_a_crashing_or_hanging_file_costs_only_itself(on_ray, ray_sized_photos, tmp_path):
-    source = tmp_path / "in"
-    if on_ray:
-        shutil.copytree(ray_sized_photos, source, copy_function=os.link)
+@both_executors
+def test_two_workers_give_the_bytes_of_one(ray, photos, unbroken, tmp_path):
+    summary = json.loads(run("build", photos, "-o", tmp_path, *FLAGS, "--workers", 2, "--ray", ray).stdout)
+    assert summary["executor"] == {"off": "processes", "local": "ray"}[ray] and tree(tmp_path) == unbroken
+
+
+@both_executors
+def test_a_crashing_or_hanging_file_costs_only_itself(ray, sabotaged, tmp_path):
     for name in ("x1", "x2-CRASH", "x3", "x4-HANG", "x5"):
-        with open(noise(source / f"{name}.jpg", (60, 40)), "ab") as file:
+        with open(noise(tmp_path / f"in/{name}.jpg", (60, 40)), "ab") as file:
             file.write(name.encode())
-    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
-    arguments = ("build", source, "-o", tmp_path / "out", *SMALL_FLAGS, "--workers", 2, "--json")
-    summary = json.loads(run(*arguments, "--stall-seconds", 3, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout)
+    arguments = ("build", tmp_path / "in", "-o", tmp_path / "out", *FLAGS, "--workers", 2)
+    result = run(*arguments, "--ray", ray, "--stall-seconds", 1, "-v", env=sabotaged)
     budget = by_id(patchweave.open(tmp_path / "out").budget())
     assert "crashed" in budget["x2-CRASH.jpg"]["reason"] and "hung" in budget["x4-HANG.jpg"]["reason"]
-    assert (summary["samples"], summary["used_ray"]) == (len(budget) - 2, on_ray)
+    assert json.loads(result.stdout)["samples"] == 3 and "a worker died" in result.stderr
     retried = json.loads(run(*arguments, "--retry").stdout)
-    assert (retried["processed"], retried["samples"]) == (2, len(budget))
+    assert (retried["processed"], retried["samples"]) == (2, 5)
 
 
+@both_executors
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_build_leaves_no_process_and_resumes(stop, ray_sized_photos, unbroken, tmp_path):
-    with build(ray_sized_photos, tmp_path) as process:
-        wait_for(lambda: descendants(process, "ray::") and len(receipts(tmp_path)) > 2)
+def test_a_stopped_build_leaves_no_process_and_resumes(stop, ray, build, photos, unbroken, tmp_path):
+    with build(photos, tmp_path, ray) as process:
+        wait_for(lambda: len(receipts(tmp_path)) > 2)
         family = descendants(process)
         process.send_signal(stop)
         assert "Traceback" not in process.communicate()[1]
     wait_for(lambda: all(map(is_gone, family)), 10)
     assert "unfinished" in run("verify", tmp_path, status=1).stderr
     finished = {path: path.stat().st_mtime_ns for path in receipts(tmp_path)}
-    run("build", ray_sized_photos, "-o", tmp_path, *SMALL_FLAGS)
+    run("build", photos, "-o", tmp_path, *FLAGS)
     assert tree(tmp_path) == unbroken and all(path.stat().st_mtime_ns == then for path, then in finished.items())
 
 
-def test_inputs_added_during_an_interruption_do_not_undo_finished_units(ray_sized_photos, tmp_path):
-    source = shutil.copytree(ray_sized_photos, tmp_path / "in", copy_function=os.link)
-    with build(source, tmp_path / "out"):
+def test_inputs_added_during_an_interruption_do_not_undo_finished_units(build, photos, tmp_path):
+    source = shutil.copytree(photos, tmp_path / "in")
+    with build(source, tmp_path / "out", "off"):
         wait_for(lambda: receipts(tmp_path / "out"))
-    noise(source / "+first.jpg", (60, 40))
-    summary = patchweave.build(source, tmp_path / "out", store="patches", size=32)
-    assert summary.unchanged > 0 and summary.unchanged + summary.processed == summary.samples == 6501
+    noise(source / "+first.jpg", (60, 40), PHOTOS)
+    summary = patchweave.build(source, tmp_path / "out", **SMALL, shard_samples=8)
+    assert summary.unchanged > 0 and summary.unchanged + summary.processed == summary.samples == PHOTOS + 1
     assert patchweave.verify(tmp_path / "out").problems == []
 
 
-@pytest.mark.parametrize("victim", ["raylet/raylet", "ray_host"])
-def test_losing_the_embedded_ray_costs_only_time(victim, ray_sized_photos, unbroken, tmp_path):
-    with build(ray_sized_photos, tmp_path) as process:
-        wait_for(lambda: descendants(process, "ray::_run"))
+@pytest.mark.parametrize("victim", ["raylet/raylet", "executors.ray_driver"])
+def test_losing_our_ray_fails_the_build_which_resumes(victim, build, photos, unbroken, tmp_path):
+    with build(photos, tmp_path, "local") as process:
+        wait_for(lambda: receipts(tmp_path))
         family = descendants(process)
         descendants(process, victim)[0].kill()
-        assert process.wait(240) == 0, process.stderr.read()
+        assert "Ray stopped unexpectedly" in process.communicate(timeout=90)[1] and process.returncode == 1
     wait_for(lambda: all(map(is_gone, family)), 10)
+    run("build", photos, "-o", tmp_path, *FLAGS)
     assert tree(tmp_path) == unbroken
 
 
-def test_only_enough_media_names_make_a_job_plainly_long(tmp_path):
-    for index in range(2000):
-        (tmp_path / f"class{index % 4}").mkdir(exist_ok=True)
-        for suffix in ("JPG", "txt", "json"):
-            (tmp_path / f"class{index % 4}/{index}.{suffix}").touch()
-    sources = [str(tmp_path), str(tmp_path / "absent")]
-    assert surely_outlasts(sources, 1, workers=1)
-    assert not surely_outlasts(sources, 1.1, workers=1) and not surely_outlasts(sources, 1, workers=2)
+def test_a_ray_that_cannot_start_shows_why(photos, tmp_path):
+    broken = with_module(tmp_path, "ray", "raise SystemExit('this Ray is broken')")
+    result = run("build", photos, "-o", tmp_path / "out", *FLAGS, "--ray", "local", status=1, env=broken)
+    assert "this Ray is broken" in result.stderr
 
 
-def test_a_ray_that_never_comes_up_costs_only_time(ray_sized_photos, unbroken, tmp_path):
-    (tmp_path / "ray.py").write_text("import time; time.sleep(1000)")
-    arguments = ("build", ray_sized_photos, "-o", tmp_path / "out", *SMALL_FLAGS, "--workers", 2, "--json")
-    assert not json.loads(run(*arguments, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout)["used_ray"]
-    assert tree(tmp_path / "out") == unbroken
-
-
-def test_a_job_whose_length_shows_only_when_listed_moves_from_children_to_ray(ray_sized_photos, unbroken, tmp_path):
-    with build(ray_sized_photos / "*.jpg", tmp_path) as process:
-        wait_for(lambda: descendants(process, "run.workers.guard"))
-        assert json.loads(process.communicate(timeout=240)[0])["used_ray"]
-    shards = {name: data for name, data in unbroken.items() if str(name).endswith(".arrow")}
-    assert shards and shards.items() <= tree(tmp_path).items()
-
-
-def test_random_kills_change_no_byte(ray_sized_photos, unbroken, tmp_path):
-    draws, wanted = random.Random(0), int(os.environ.get("PATCHWEAVE_FAULT_KILLS", 6))
+@both_executors
+def test_random_kills_change_no_byte(ray, build, photos, unbroken, tmp_path):
+    draws, wanted = random.Random(0), int(os.environ.get("PATCHWEAVE_FAULT_KILLS", 5))
     kills, datasets = {"driver": 0, "worker": 0}, 0
     while sum(kills.values()) < wanted:
         output, status = tmp_path / str(datasets), None
         while status != 0:
-            with build(ray_sized_photos, output) as process:
+            with build(photos, output, ray) as process:
+                wait_for(lambda: workers_of(process) or process.poll() is not None)
                 while sum(kills.values()) < wanted and process.poll() is None:
-                    time.sleep(draws.uniform(0.05, 3.5))
-                    workers = descendants(process, "ray::") + descendants(process, "run.workers.guard")
+                    time.sleep(draws.uniform(0.05, 2))
+                    workers = workers_of(process)
                     victim = draws.choice(workers) if workers and draws.random() < 0.6 else process
                     with contextlib.suppress(psutil.NoSuchProcess):
                         if process.poll() is None:
@@ -156,19 +170,9 @@ def test_random_kills_change_no_byte(ray_sized_photos, unbroken, tmp_path):
 
 def test_a_full_disk_fails_clearly_and_resumes(tmp_path):
     for index in range(12):
-        noise(tmp_path / f"in/{index:02}.png", (1200, 900) if index > 8 else (60, 40), index)
-    arguments = (
-        "build",
-        tmp_path / "in",
-        "--model",
-        "qwen2-vl",
-        "--store",
-        "patches",
-        "--tokenizer",
-        "openai-community/gpt2",
-        "--shard-samples",
-        3,
-    )
+        noise(tmp_path / f"in/{index:02}.png", (1800, 1200) if index > 8 else (60, 40), index)
+    settings = ("--model", "qwen2-vl", "--store", "patches", "--tokenizer", "openai-community/gpt2")
+    arguments = ("build", tmp_path / "in", *settings, "--shard-samples", 3)
 
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (5 * 10**6,) * 2)

@@ -10,6 +10,8 @@ import pytest
 import patchweave
 from support import CASES, ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):

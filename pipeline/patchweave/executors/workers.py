@@ -104,11 +104,15 @@ class Workers:
         self._executor.check_paths(paths)
 
     def run(
-        self, tasks: Iterable[Task | None], then: Callable[[Task, Any], Task | None] = lambda *_: None
+        self,
+        tasks: Iterable[Task | None],
+        then: Callable[[Task, Any], Task | None] = lambda *_: None,
+        tick: Callable[[], object] = lambda: None,
     ) -> Iterator[tuple[Task, Any]]:
         """Yield tasks with their results as they finish. `then` may turn a result into a further task instead.
 
-        `tasks` is read only as workers have room. It may yield None when it has nothing yet.
+        `tasks` is read only as workers have room, and may yield None when it has nothing yet. `tick` is called many
+        times a second, also while nothing finishes.
         """
         running: dict[Future[Outcome], _Attempt] = {}
         ended: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
@@ -121,6 +125,7 @@ class Workers:
 
         remaining, is_exhausted = iter(tasks), False
         while running or not is_exhausted:
+            tick()
             task = None
             if not is_exhausted and len(running) < self._room():
                 try:
@@ -133,13 +138,10 @@ class Workers:
             for future in _drain(ended, 0 if task else _POLL_SECONDS):
                 attempt, outcome = running.pop(future), future.result()
                 if isinstance(outcome, Death):
-                    _log.info(
-                        "a worker died (status %s), so its task runs again. %s", outcome.status, outcome.last_words
-                    )
+                    _log.info("a worker died, so its task runs again: %s", outcome)
                     deaths = (*attempt.deaths, outcome)
-                    submit(
-                        attempt._replace(task=task_to_retry(attempt.task, deaths, self._stall_seconds), deaths=deaths)
-                    )
+                    retried = task_to_retry(attempt.task, deaths, self._stall_seconds)
+                    submit(attempt._replace(task=retried, deaths=deaths))
                 elif isinstance(result := pickle.loads(outcome), Exception):
                     raise result
                 elif following := then(attempt.submitted, result):
