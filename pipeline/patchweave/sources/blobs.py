@@ -16,6 +16,7 @@ from patchweave import watchdog
 from patchweave.errors import SampleError, StorageError
 from patchweave.samples import Blob, Sample, blobs_of, map_blobs
 from patchweave.sources.locate import decode_base64
+from patchweave.sources.parquet import open_parquet
 from patchweave.storage import files
 from patchweave.storage.streams import open_stream
 
@@ -34,7 +35,9 @@ def open_blob(blob: Blob) -> Iterator[IO[bytes]]:
         try:
             file = stack.enter_context(_open(blob))
         except (FileNotFoundError, PermissionError) as error:
-            raise SampleError("unreadable", f"cannot open it: {error.strerror}") from None
+            raise SampleError(
+                "missing" if error.errno == errno.ENOENT else "unreadable", f"cannot open it: {error.strerror}"
+            ) from None
         except (OSError, EOFError, zlib.error) as error:
             raise StorageError(f"cannot read {blob.location}: {error}") from None
         try:
@@ -106,7 +109,7 @@ def _unpack(blob: Blob) -> bytes:
     try:
         return decode_base64(_follow(json.loads(member), blob.inner)) if blob.inner else member
     except ValueError:
-        raise SampleError("record", "its base64 is not valid") from None
+        raise SampleError("damaged", "its base64 is not valid") from None
 
 
 def _follow(value: Any, path: Sequence[str | int]) -> Any:
@@ -140,8 +143,6 @@ class _Cursor:
         return bytes(self._held)
 
     def parquet_row(self, blob: Blob, group: int, row: int) -> dict[str, Any]:
-        from patchweave.sources.parquet import open_parquet
-
         key = (blob.location, blob.modified_ns, group)
         if key != self._key or row < self._start:
             self._reader = open_parquet(self._restart(key, blob)).iter_batches(32, [group], use_threads=False)

@@ -49,7 +49,7 @@ def caption_sample(media: Sequence[Media], caption: str | None, url: str = "") -
 
 def refuse_failed_download(fields: Fields) -> None:
     if str(fields.get("status")).startswith("failed"):
-        raise SampleError("record", f"its download is marked {fields['status']}: {fields.get('error_message')}")
+        raise SampleError("missing", f"its download is marked {fields['status']}: {fields.get('error_message')}")
 
 
 def read_row(fields: Fields, locator: Locator) -> list[Sample]:

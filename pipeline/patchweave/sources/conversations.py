@@ -25,7 +25,7 @@ Slot = str | Media | tuple[Kind]  # text, an item, or the place of the next list
 
 def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
     if fields.get("audios") or fields.get("audio"):
-        raise SampleError("record", "it has audio files, which are not supported")
+        raise SampleError("unsupported", "it has audio files, which are not supported")
     listed: dict[Kind, list[Any]] = {
         "image": one_or_many(fields.get("images") or fields.get("image")),
         "video": one_or_many(fields.get("videos") or fields.get("video")),

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from braceexpand import UnbalancedBracesError, braceexpand
 from msgspec.structs import replace
 
 from patchweave.config.settings import SourceSettings
@@ -19,7 +20,9 @@ from patchweave.sources.folder import Folder, caption_finder, file_sample, read_
 from patchweave.sources.listing import Listing
 from patchweave.sources.locate import Locator
 from patchweave.sources.names import is_tar, kind_of, table_suffix
+from patchweave.sources.parquet import read_parquet
 from patchweave.sources.records import samples_from
+from patchweave.sources.webdataset import read_tar
 from patchweave.storage import files
 
 Found = Iterator[Sample | Listing]
@@ -30,8 +33,6 @@ _WILDCARD = re.compile(r"[*?[]")
 
 def expand_sources(sources: Sequence[str]) -> list[str]:
     """Absolute locations and globs, with braces expanded. A name that exists is never taken for a pattern."""
-    from braceexpand import UnbalancedBracesError, braceexpand
-
     expanded = []
     for source in map(files.absolute, sources):
         try:
@@ -78,12 +79,8 @@ def read_file(file: Blob, options: SourceSettings) -> Found:
         raise UsageError(f"{file.name}: {file.problem.message}")
     suffix = table_suffix(file.name)
     if is_tar(file.name) or options.format == "webdataset":
-        from patchweave.sources.webdataset import read_tar
-
         yield read_tar(file, options)
     elif suffix == "parquet":
-        from patchweave.sources.parquet import read_parquet
-
         yield from read_parquet(file, options)
     else:
         yield from _read_text_manifest(file, suffix, Locator(file.location.rpartition("/")[0], options))

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from natsort import natsorted, ns
+
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import Rejection, SampleError
 from patchweave.samples import Blob, Kind, Media, printable
@@ -106,12 +108,10 @@ class Locator:
             return sorted(e.name for e in entries if not e.is_file(follow_symlinks=False) and not is_hidden(e.name))
 
     def _frames(self, folder: Blob) -> tuple[Blob, ...]:
-        from natsort import natsorted, ns
-
         try:
             names = [name for name in self.names_in(folder.location) if kind_of(name) == "image"]
         except OSError as error:
-            raise SampleError("record", f"cannot list {folder.name}: {error.strerror}") from None
+            raise SampleError("unreadable", f"cannot list {folder.name}: {error.strerror}") from None
         return tuple(
             self.at(f"{folder.location}/{name}", f"{folder.name}/{name}") or missing(f"{folder.name}/{name}")
             for name in natsorted(names, alg=ns.IGNORECASE)

@@ -7,7 +7,7 @@ import xxhash
 from msgspec.structs import replace
 
 from patchweave.errors import Rejection, SampleError
-from patchweave.samples import Media, Sample, Text, printable
+from patchweave.samples import Media, Sample, Text, printable, rejected
 from patchweave.sources import captions, conversations, documents, native
 from patchweave.sources.fields import Fields, lowered
 from patchweave.sources.locate import Locator
@@ -49,9 +49,10 @@ def samples_from(origin: str, record: Any, locator: Locator, key: str = "") -> l
         given = _given_id(fields, options.id_column)
         read = _READERS.get(options.format or "") or _READERS[format_of(fields)]
         samples = [_checked(sample) for sample in read(fields, locator)]
-    except (SampleError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        return [Sample(given or key or origin, origin, problem=Rejection("record", printable(f"{origin}: {cause}")))]
+    except RecursionError:
+        return [rejected(given or key or origin, origin, Rejection("limit", "it is nested too deeply"))]
+    except SampleError as error:
+        return [rejected(given or key or origin, origin, error.rejection)]
     return [
         replace(
             sample,

@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
+import ijson
+
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError, UsageError
 from patchweave.samples import Blob
@@ -63,7 +65,7 @@ def json_lines(file: Blob, options: SourceSettings) -> Iterator[Record]:
             if len(line) > limit:
                 while line and not line.endswith("\n"):
                     line = text.readline(_CHUNK_CHARACTERS)
-                yield origin, SampleError("record", f"the line is longer than max_record_bytes ({limit:,})")
+                yield origin, SampleError("limit", f"the line is longer than max_record_bytes ({limit:,})")
             elif line := line.strip().lstrip("\ufeff"):  # joined files bring their byte-order marks along
                 yield origin, parse_json(line)
 
@@ -79,8 +81,6 @@ def parse_json(text: str | bytes) -> Any:
 
 def json_values(file: Blob, options: SourceSettings, prefix: str) -> Iterator[Record]:
     """The values at an ijson prefix. A value's line is the one on which it ends."""
-    import ijson
-
     values = ijson.sendable_list()
     parser = ijson.items_coro(values, prefix, use_float=True, multiple_values=True)
     line, count, pending = 1, 0, 0

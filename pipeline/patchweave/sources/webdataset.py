@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import Rejection, SampleError, StorageError
-from patchweave.samples import Blob, Media, Sample, printable
+from patchweave.samples import Blob, Media, Sample, printable, rejected
 from patchweave.sources.captions import caption_sample, refuse_failed_download
 from patchweave.sources.fields import lowered
 from patchweave.sources.listing import Listing, with_blobs
@@ -75,7 +75,7 @@ def _sample(file: Blob, key: str, members: list[Member], options: SourceSettings
         if len(blobs) < len(members):
             raise SampleError("record", "two members have the same name")
         if None in contents.values():
-            raise SampleError("record", f"a member is longer than max_record_bytes ({options.max_record_bytes:,})")
+            raise SampleError("limit", f"a member is longer than max_record_bytes ({options.max_record_bytes:,})")
         record = parse_json(contents.get("json") or b"{}")
         if isinstance(record, SampleError):
             raise record
@@ -87,11 +87,13 @@ def _sample(file: Blob, key: str, members: list[Member], options: SourceSettings
             return samples_from(origin, with_blobs(record, (), functools.partial(_base64, blobs["json"])), locator, key)
         media = [Media(kind, blob.name, (blob,)) for blob in blobs.values() if (kind := kind_of(blob.name))]
         if not media:
-            raise SampleError("record", f"it has no image or video, only {', '.join(blobs)}")
+            raise SampleError("missing", f"it has no image or video, only {', '.join(blobs)}")
         caption = _caption(contents, fields, options)
         return [replace(caption_sample(media, caption, str(fields.get("url") or "")), id=key, origin=origin)]
-    except (SampleError, RecursionError) as error:
-        return [Sample(key, origin, problem=Rejection("record", printable(f"{origin}: {error}")))]
+    except RecursionError:
+        return [rejected(key, origin, Rejection("limit", "it is nested too deeply"))]
+    except SampleError as error:
+        return [rejected(key, origin, error.rejection)]
 
 
 def _caption(contents: dict[str, bytes | None], fields: dict[str, Any], options: SourceSettings) -> str | None:
