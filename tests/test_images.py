@@ -2,6 +2,8 @@ import io
 import json
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import patchweave
+from patchweave.media import resize
+from patchweave.media.image import decode
 from support import (
     CASES,
     QUADRANTS,
@@ -51,7 +55,7 @@ KEYED = {
 
 
 @pytest.fixture(scope="module")
-def dataset(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     for name in (name for name in ANSWERS if ANSWERS[name]["kind"] != "video"):
         shutil.copy(CASES / "awkward" / name, folder)
@@ -86,7 +90,35 @@ def dataset(tmp_path_factory):
         (folder / f"cut.{suffix}").write_bytes(whole[: len(whole) // 2])
     (folder / "cut-then-ended.jpg").write_bytes((folder / "cut.jpg").read_bytes() + b"\xff\xd9")
     (folder / "postscript.jpg").write_bytes(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
-    return built(folder, folder / "out", store="patches")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dataset(folder, tmp_path_factory):
+    return built(folder, tmp_path_factory.mktemp("patches"), store="patches")
+
+
+@pytest.fixture(scope="module")
+def encoded(folder, tmp_path_factory):
+    return built(folder, tmp_path_factory.mktemp("encoded"), store="encoded")
+
+
+def test_pillows_resize_gives_the_same_pictures_where_the_quicker_one_has_no_wheel(dataset, encoded, monkeypatch):
+    monkeypatch.setattr(resize, "simd", None)
+    for sample in encoded:
+        assert np.abs(sample.media[0].pixels().astype(int) - dataset[sample.id].media[0].pixels()).max() <= 2, sample.id
+
+
+def test_a_bug_of_ours_is_not_taken_for_a_damaged_image(encoded, monkeypatch):
+    monkeypatch.setattr(decode, "load_opaque", lambda image: {}["bug"])
+    with pytest.raises(KeyError):
+        encoded["cmyk.jpg"].media[0].pixels()
+
+
+def test_loading_encoded_pictures_needs_no_video_decoder(encoded):
+    code = "import sys, patchweave; [s.media[0].pixels() for s in patchweave.open(sys.argv[1])]; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, encoded.root], text=True).split()
+    assert {"PIL", "av", "onnxruntime", "ray", "torch"}.intersection(modules) == {"PIL"}
 
 
 @pytest.mark.parametrize("name", [name for name, answer in ANSWERS.items() if answer["kind"] == "image"])
@@ -128,6 +160,8 @@ def test_every_kind_of_transparency_is_over_white(dataset, name):
 def test_bad_files_are_rejected_with_their_cause(dataset, name, cause):
     row = by_id(dataset.budget())[name]
     assert row["status"] == "rejected" and cause in row["reason"].removeprefix(name)
+    is_intact = name in ("html.jpg", "audio_only.mp4", "postscript.jpg")
+    assert name == "empty.jpg" or row["reason_kind"] == ("unsupported" if is_intact else "damaged")
 
 
 @pytest.mark.parametrize("kind", ["RGB", "opaque", "one clear pixel", "translucent", "no end marker"])

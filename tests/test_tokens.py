@@ -8,6 +8,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import patchweave
+from patchweave.embed import projector
+from patchweave.embed.patches import patchify
+from patchweave.embed.weights import read_embedding
 from support import GPT2, VIT, built, flat, noise, noise_image, relative_error, run, video
 
 
@@ -110,6 +113,17 @@ def test_weights_of_any_rank_are_accurate(rank, grain, name, photos, tmp_path):
     values = torch.tensor(np.asarray(Image.open(picture)) / 127.5 - 1).float().permute(2, 0, 1)
     expected = torch.conv2d(values, kernel, bias, stride=8).flatten(1).T
     assert max(map(relative_error, item.tokens, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("has_dot_product", [True, False])
+def test_tokens_are_accurate_on_either_kind_of_cpu(has_dot_product, photos, tmp_path, monkeypatch):
+    name, model, processor = reference("dinov2", tmp_path)
+    monkeypatch.setattr(projector, "cpu_has_8_bit_dot_product", lambda: has_dot_product)
+    patching, pixels = patchweave.profile(name).patching, np.asarray(Image.open(photos / "static.png"))
+    project = projector.Projector(read_embedding(name, patching), patching).project
+    tokens = project(patchify([pixels], patching, "channels-last"), 16, 16)
+    values = processor(pixels, do_resize=False, do_center_crop=False, return_tensors="pt")["pixel_values"]
+    assert max(map(relative_error, tokens, embedded(model, values, 256))) < 1e-3
 
 
 def test_jpegs_through_the_whole_path(tmp_path):

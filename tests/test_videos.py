@@ -228,7 +228,9 @@ def test_a_video_too_large_for_memory_is_the_same_on_several_threads(long_videos
         )
         assert one.manifest.shards == two.manifest.shards
         assert numbers_of(two[0].media[0].pixels()) == list(range(0, 1000, 2))
-        assert not two[0].media[0].tokens.flags.owndata
+        # Mapped from the shard: a copy would be writeable, and would lie elsewhere each time.
+        first, again = two[0].media[0].tokens, two[0].media[0].tokens
+        assert np.shares_memory(first, again) and not first.flags.writeable
 
 
 @pytest.mark.parametrize("model", ["vit-b16", "flamingo", "qwen2.5-vl", "qwen3-vl", "siglip2-naflex"])

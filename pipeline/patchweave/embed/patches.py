@@ -14,7 +14,7 @@ Array = TypeVar("Array", bound=NDArray[Any])
 
 
 def patchify(frames: Sequence[Pixels], patching: Patching, order: PatchOrder) -> Bytes:
-    """One time step as (rows * columns, patch_length). A short step repeats its last frame.
+    """Cut one time step into (rows * columns, patch_length). A short step repeats its last frame.
 
     Inside a patch the order is channel, frame, y, x, or else frame, y, x, channel.
     """
@@ -35,7 +35,7 @@ def patchify(frames: Sequence[Pixels], patching: Patching, order: PatchOrder) ->
 
 
 def unpatchify(patches: Bytes, grid: tuple[int, int, int], patching: Patching) -> Bytes:
-    """(frames, height, width, 3), repeated frames included."""
+    """Join patches into (frames, height, width, 3), repeated frames included."""
     steps, rows, columns = grid
     side, merge, temporal = patching.patch, patching.merge, patching.temporal
     blocks = (steps, rows // merge, columns // merge, merge, merge)
@@ -47,14 +47,14 @@ def unpatchify(patches: Bytes, grid: tuple[int, int, int], patching: Patching) -
 
 
 def in_patch_order(values: Array, merge: int) -> Array:
-    """(rows, columns, n) as (rows * columns, n)."""
+    """Reorder (rows, columns, n) as (rows * columns, n), in the order of patches."""
     rows, columns, length = values.shape
     blocks = values.reshape(rows // merge, merge, columns // merge, merge, length).swapaxes(1, 2)
     return blocks.reshape(rows * columns, length)  # type: ignore[return-value]
 
 
 def normalised(patches: Bytes, patching: Patching) -> NDArray[np.float32]:
-    """Stored patches as the model's own processor gives them."""
+    """Scale stored patches to the values that the model's own processor gives."""
     spread = np.repeat if patching.order == "channels-first" else np.tile
     mean, std = (spread(np.float32(value), patching.patch_length // 3) for value in (patching.mean, patching.std))  # type: ignore[arg-type]
     return np.asarray((patches * np.float32(1 / 255) - mean) / std, np.float32)

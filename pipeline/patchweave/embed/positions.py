@@ -7,7 +7,7 @@ from patchweave.embed.weights import Embedding, Floats, Interpolation, seeded_po
 
 
 def positions_for(embedding: Embedding, rows: int, columns: int, merge: int) -> Floats | None:
-    """(rows * columns, width), in patch order."""
+    """Return (rows * columns, width) in patch order, or None for a model without position embeddings."""
     width = len(embedding.bias)
     table = embedding.positions
     if embedding.seed is not None:
@@ -22,7 +22,7 @@ def positions_for(embedding: Embedding, rows: int, columns: int, merge: int) -> 
 
 
 def _resampling(source: int, target: int, interpolation: Interpolation) -> Floats:
-    """(target, source) weights."""
+    """Return the (target, source) matrix that resamples one axis."""
     scale = source / target
     centres = (np.arange(target) + 0.5) * scale - 0.5
     if interpolation == "bicubic":

@@ -79,7 +79,7 @@ def read_embedding(reference: str, patching: Patching) -> Embedding:
 
 
 def native_sizes(path: str) -> dict[str, int]:
-    """What config.json would say of a lone .safetensors file."""
+    """Work out the patch and image size of a lone .safetensors file, under the keys of config.json."""
     kernel, _, table, _ = _read_tensors(path)
     if kernel.ndim != 4 or table is None:
         return {}
@@ -87,7 +87,7 @@ def native_sizes(path: str) -> dict[str, int]:
 
 
 def _channels_last(kernel: Floats, patching: Patching, order: str | None = None) -> Floats:
-    """Decoded pixels are channels-last, so reorder the weights once and never the pixels."""
+    """Reorder a kernel as a matrix for channels-last patches, which is how pixels are decoded."""
     if (order or patching.order) == "channels-first":
         kernel = kernel.reshape(len(kernel), 3, -1).swapaxes(1, 2)
     return np.ascontiguousarray(kernel.reshape(len(kernel), -1).T)
@@ -129,7 +129,7 @@ def _single_file(reference: str) -> Path | None:
 
 
 def checkpoint_sha256(reference: str) -> str:
-    """Of all the weights, for the store that depends on all of them."""
+    """Hash all of a checkpoint's weight files."""
     single = _single_file(reference)
     shards = {} if single else hub.read_config(reference, "model.safetensors.index.json").get("weight_map", {})
     paths = [single] if single else [hub.require_file(reference, name) for name in sorted(set(shards.values()))]
@@ -143,7 +143,7 @@ def checkpoint_sha256(reference: str) -> str:
 
 
 def refuse_overflow(embedding: Embedding, patching: Patching) -> None:
-    """Bounding the weights once is cheaper than checking every token."""
+    """Refuse weights that could give a token past float16. That is cheaper than checking every token."""
     largest_input = max(max(mean, 1 - mean) / std for mean, std in zip(patching.mean, patching.std, strict=True))
     position = 0 if embedding.positions is None else 2 * np.abs(embedding.positions).max()
     bound = largest_input * np.abs(embedding.matrix).sum(axis=0) + np.abs(embedding.bias) + position

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageCms
 
 from patchweave.media.canvas import Pixels
 
@@ -25,7 +26,7 @@ def needs_conversion(transfer: int, primaries: int) -> bool:
 
 
 def to_srgb(signal: NDArray[np.uint16], transfer: int, primaries: int) -> Pixels:
-    """`signal` is full-range R'G'B'. FFmpeg can do this too, but takes two seconds to prepare for each new size."""
+    """Convert full-range R'G'B'. FFmpeg can do this too, but takes two seconds to prepare for each new size."""
     light = _light_table(transfer)[signal]
     hdr = transfer in (_PQ, _HLG)
     if transfer == _HLG:  # its system gamma on a 1,000-nit display
@@ -61,11 +62,15 @@ def _srgb_table() -> Pixels:
     return np.asarray((255 * signal).round(), np.uint8)
 
 
+def icc_to_srgb(image: Image.Image, profile: bytes) -> Pixels:
+    if profile and (transform := icc_transform(profile, image.mode)):
+        image = transform.apply(image)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
 @functools.lru_cache(maxsize=64)
 def icc_transform(profile: bytes, mode: str) -> Any:
-    """None for a profile that changes nothing, and for one that a viewer would ignore as faulty."""
-    from PIL import Image, ImageCms
-
+    """Prepare the conversion to sRGB. None if the profile changes nothing, or a viewer would ignore it as faulty."""
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except (ImageCms.PyCMSError, OSError, ValueError):

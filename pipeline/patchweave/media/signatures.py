@@ -2,6 +2,8 @@
 
 import re
 
+from patchweave.errors import SampleError
+
 HEAD_BYTES = 512
 
 _STILL_BRANDS = rb"hei[cxms]|hev[cx]|mif[12]|msf1|avi[fs]"
@@ -32,11 +34,12 @@ def is_video(head: bytes) -> bool:
     return not is_picture(head) and (is_mp4(head) or bool(_OTHER_VIDEO.match(head)))
 
 
-def why_unreadable(head: bytes, formats: str) -> str:
+def why_unreadable(head: bytes, formats: str) -> SampleError:
+    """Explain why no decoder took a file."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for pattern, cause in _NOT_MEDIA:
         if re.match(pattern, text, re.DOTALL):
-            return cause
+            return SampleError("unsupported", cause)
     if is_picture(head) or is_video(head):
-        return "its header is truncated or damaged"
-    return f"it is not in a supported format ({formats})"
+        return SampleError("damaged", "its header is truncated or damaged")
+    return SampleError("unsupported", f"it is not in a supported format ({formats})")

@@ -33,7 +33,7 @@ class EncodedStore(Store):
         return item.source_size if record.kind == "image" else len(record.frame_seconds) * frame_bytes
 
     def make(self, item: ItemSource, scratch: Scratch, offset: int) -> list[int]:
-        from patchweave.media.stored import to_lossless  # the loader of other stores does without Pillow
+        from patchweave.media.image.stored import to_lossless  # the loader of other stores does without Pillow
 
         ends = [offset]
         # An image is decoded too, so that a damaged one is rejected now and not met in training.
@@ -57,7 +57,7 @@ class EncodedStore(Store):
         return np.concatenate([patchify(view, self.patching, self.patching.order) for view in views])
 
     def pixels(self, record: ItemRecord, payload: Payload, frames: Sequence[int]) -> list[list[Pixels]]:
-        from patchweave.media.stored import decode_stored, from_lossless
+        from patchweave.media.image.stored import decode_stored, from_lossless
 
         edges, views = (0, *payload.piece_ends), len(record.views)
 

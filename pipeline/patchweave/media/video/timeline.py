@@ -12,14 +12,19 @@ import numpy as np
 
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
-from patchweave.media.container import is_matroska, packets_of, refuse_long
-from patchweave.media.mp4 import Track
+from patchweave.media.limits import refuse_long
+from patchweave.media.video.container import is_matroska, packets_of, seek
+from patchweave.media.video.mp4 import Track
 from patchweave.plan.facts import Integers
 
 NO_TIME = -(2**63)
 _REORDER_PACKETS = 17  # H.264 and HEVC show a frame at most 16 packets late
 _INDEX_CHUNK = 4096
 _VOP_START = b"\0\0\1\xb6"
+
+
+class NeedsEveryPacket(Exception):
+    """Reading only around the wanted times does not give a true timeline."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,7 +39,7 @@ class Timeline:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Packets:
-    """In decoding order, from the first keyframe on."""
+    """The times and flags of a stream's packets, in decoding order from the first keyframe on."""
 
     pts: Integers
     dts: Integers
@@ -45,7 +50,7 @@ class Packets:
 
 
 def from_index(stream: Any, track: Track, first: Any, file_size: int, is_fragmented: bool) -> Timeline | None:
-    """An MP4's timeline without reading its packets. None where fragments or an edit list are in the way."""
+    """Make an MP4's timeline without reading packets. None where fragments or an edit list are in the way."""
     entries = stream.index_entries
     count = len(entries)
     if count and entries[count - 1].pos + entries[count - 1].size > file_size:
@@ -107,20 +112,21 @@ def from_packets(packets: Packets, stream: Any, times_are_true: bool) -> Timelin
 
 
 def from_frames(frames: Iterable[Any], stream: Any) -> Timeline:
-    """The slow, sure way, for streams whose packets are not one to a frame, such as field-coded H.264."""
+    """Make the timeline from decoded frames, for streams whose packets are not one to a frame."""
     stamps = np.fromiter((NO_TIME if frame.pts is None else frame.pts for frame in frames), np.int64)
     return _counted(stamps, stream, np.zeros(1, np.int64))
 
 
 def packets_near(container: Any, stream: Any, ranges: Sequence[tuple[int, int]]) -> Iterator[Any]:
-    """For each range of times, the packets from the keyframe before it to past its end. LookupError if a seek fails."""
+    """Yield, for each range of times, the packets from the keyframe before it to past its end."""
     seen: set[int] = set()
     for start, stop in ranges:
-        container.seek(start, stream=stream)
+        if not seek(container, stream, start):
+            raise NeedsEveryPacket
         left = _REORDER_PACKETS
         for position, packet in enumerate(packets_of(container, stream)):
             if packet.pts is None or (position == 0 and (packet.pts > start or not packet.is_keyframe)):
-                raise LookupError
+                raise NeedsEveryPacket
             if packet.pts not in seen:
                 seen.add(packet.pts)
                 yield packet

@@ -30,40 +30,40 @@ class Movie:
 
 
 def read_movie(file: IO[bytes], size: int) -> Movie:
-    try:
-        moov: dict[bytes, list[Box]] = {}
-        for name, (start, stop) in _boxes(file, (0, size)):
-            if not moov and name == b"moov" and stop <= size:
-                moov = _children(file, (start, stop))
-                if b"mvex" not in moov:
-                    break  # its index will show whether all the data is there
-            elif moov and stop > size and name in (b"moof", b"mdat"):
-                raise SampleError("damaged", "the video is truncated: the file ends inside a fragment")
-        if not moov:
-            raise SampleError("damaged", "the video is truncated or was never finished: it has no index (moov box)")
-        outer = _matrix(_read(file, moov[b"mvhd"], 128), 36, 48)
-        tracks = (_video_track(file, _children(file, trak), outer) for trak in moov.get(b"trak", ()))
-        return Movie(dict(filter(None, tracks)), b"mvex" in moov)
-    except (struct.error, LookupError):
-        raise SampleError("damaged", "the video's header is damaged") from None
+    moov: dict[bytes, list[Box]] = {}
+    for name, (start, stop) in _boxes(file, (0, size)):
+        if not moov and name == b"moov" and stop <= size:
+            moov = _children(file, (start, stop))
+            if b"mvex" not in moov:
+                break  # its index will show whether all the data is there
+        elif moov and stop > size and name in (b"moof", b"mdat"):
+            raise SampleError("damaged", "the video is truncated: the file ends inside a fragment")
+    if not moov:
+        raise SampleError("damaged", "the video is truncated or was never finished: it has no index (moov box)")
+    outer = _matrix(_read(file, moov.get(b"mvhd"), 128), 36)
+    tracks = (_video_track(file, _children(file, trak), outer) for trak in moov.get(b"trak", ()))
+    return Movie(dict(filter(None, tracks)), b"mvex" in moov)
 
 
 def _video_track(file: IO[bytes], trak: dict[bytes, list[Box]], outer: Matrix) -> tuple[int, Track] | None:
-    media = _children(file, trak[b"mdia"][0])
+    media = _inside(file, trak, b"mdia")
     if _read(file, media.get(b"hdlr"), 12)[8:] != b"vide":
         return None
-    header = _read(file, trak[b"tkhd"], 128)
+    header = _read(file, trak.get(b"tkhd"), 128)
+    (a, b, c, d), (e, f, g, h) = _matrix(header, 40), outer
     (track_id,) = struct.unpack_from(">i", header, 20 if header[0] else 12)
-    (a, b, c, d), (e, f, g, h) = _matrix(header, 40, 52), outer
-    table = _children(file, _children(file, media[b"minf"][0])[b"stbl"][0])
+    table = _inside(file, _inside(file, media, b"minf"), b"stbl")
     offsets = _read(file, table.get(b"ctts"), 2**28)[8:]
     runs = np.frombuffer(offsets, ">i4", len(offsets) // 8 * 2).reshape(-1, 2).astype(np.int64)
     matrix = (a * e + b * g, a * f + b * h, c * e + d * g, c * f + d * h)
     return track_id, Track(matrix, int.from_bytes(_read(file, table.get(b"stsz"), 12)[8:]), runs)
 
 
-def _matrix(header: bytes, offset: int, long_offset: int) -> Matrix:
-    a, b, _, c, d = struct.unpack_from(">5i", header, long_offset if header[0] else offset)
+def _matrix(header: bytes, offset: int) -> Matrix:
+    offset += 12 * any(header[:1])  # version 1 has longer times
+    if len(header) < offset + 20:
+        raise SampleError("damaged", "the video's header is damaged")
+    a, b, _, c, d = struct.unpack_from(">5i", header, offset)
     return (a / 2**16, b / 2**16, c / 2**16, d / 2**16) if a or b else (1, 0, 0, 1)
 
 
@@ -88,6 +88,12 @@ def _children(file: IO[bytes], parent: Box) -> dict[bytes, list[Box]]:
     for name, (start, stop) in _boxes(file, parent):
         children.setdefault(name, []).append((start, min(stop, parent[1])))
     return children
+
+
+def _inside(file: IO[bytes], boxes: dict[bytes, list[Box]], name: bytes) -> dict[bytes, list[Box]]:
+    if name not in boxes:
+        raise SampleError("damaged", "the video's header is damaged")
+    return _children(file, boxes[name][0])
 
 
 def _read(file: IO[bytes], boxes: list[Box] | None, limit: int) -> bytes:

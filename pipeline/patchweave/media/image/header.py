@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import simplejpeg
 from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
@@ -17,7 +17,6 @@ from patchweave.plan.facts import ImageFacts
 
 # Never Pillow's whole list: EPS would run Ghostscript.
 _COMMON_FORMATS = (JpegImagePlugin.JpegImageFile.format, PngImagePlugin.PngImageFile.format)
-_OTHER_FORMATS = ("WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 _EXIF_ORIENTATIONS = {
     2: Orientation(flip_x=True),
     3: Orientation(flip_x=True, flip_y=True),
@@ -35,83 +34,92 @@ _COLOUR_FRAME = re.compile(rb"\xff[\xc0\xc2]\x00\x11\x08")  # baseline or progre
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
 
 
+_Result = TypeVar("_Result")
+
+
 @dataclass(frozen=True, slots=True)
 class ImageHeader:
     facts: ImageFacts
-    orientation: Orientation
-    icc: bytes | None
     format: str
     plain_mode: str | None  # of a JPEG or PNG that needs none of Pillow's conversions
+    orientation: Orientation = Orientation()  # noqa: RUF009
+    icc: bytes = b""
+    code_points: tuple[int, int] = (0, 0)  # transfer and primaries, where there is no ICC profile
+
+    @property
+    def num_pixels(self) -> int:
+        return self.facts.width * self.facts.height
 
 
 def probe_image(file: IO[bytes], max_pixels: int) -> ImageHeader:
     header = _bare_jpeg_header(file.read(_BARE_HEAD_BYTES))
-    if header and header.facts.width * header.facts.height <= max_pixels:
-        return header
-    with open_image(file, max_pixels) as image:
-        return read_header(image)
+    return header if header and header.num_pixels <= max_pixels else read_header(open_image(file, max_pixels))
 
 
 def _bare_jpeg_header(head: bytes) -> ImageHeader | None:
-    """Most JPEGs from the web have no metadata, and libjpeg reads those far quicker than Pillow."""
+    """Read a JPEG that has no metadata, as most from the web do, with libjpeg. That is far quicker than Pillow."""
     if _METADATA.search(head) or not _COLOUR_FRAME.search(head):
         return None
     try:
         height, width, *_ = simplejpeg.decode_jpeg_header(head)
     except (ValueError, KeyError):  # the header goes on, is damaged, or has a sampling that simplejpeg cannot name
         return None
-    return ImageHeader(ImageFacts(width, height), Orientation(), None, "JPEG", "RGB")
+    return ImageHeader(ImageFacts(width, height), "JPEG", "RGB")
 
 
-@contextlib.contextmanager
-def open_image(file: IO[bytes], max_pixels: int) -> Iterator[Image.Image]:
-    """Whatever a decoder raises inside this block rejects the sample."""
-    if Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = max_pixels
+def call_pillow(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call one of Pillow's functions that read the file, and reject the sample if it fails."""
     try:
-        image = _identify(file)
-        if image.width * image.height > max_pixels:
-            raise SampleError("damaged", f"{image.width}x{image.height} is past max_image_pixels ({max_pixels:,})")
-        yield image
-    except PatchweaveError:
+        return function(*arguments)
+    except (PatchweaveError, MemoryError):  # the storage's or the machine's fault
         raise
     except Image.DecompressionBombError:
-        raise SampleError("damaged", f"its size is past max_image_pixels ({max_pixels:,})") from None
-    except MemoryError:
-        raise SampleError("damaged", "there was not enough memory to decode it; free some and use --retry") from None
+        raise SampleError("limit", "its size is past max_image_pixels") from None
     except Exception as error:  # on bad bytes Pillow's plugins raise nearly every built-in type
         raise SampleError("damaged", f"the image is truncated or damaged ({error})") from None
 
 
-def _identify(file: IO[bytes]) -> Image.Image:
+def open_image(file: IO[bytes], max_pixels: int) -> Image.Image:
+    """Open a picture without decoding it."""
+    if Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels
+    image = call_pillow(_open_as, file, _COMMON_FORMATS) or call_pillow(_open_as, file, _other_formats())
+    if image is None:
+        file.seek(0)
+        raise why_unreadable(file.read(HEAD_BYTES), "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC")
+    if image.width * image.height > max_pixels:
+        raise SampleError("limit", f"{image.width}x{image.height} is past max_image_pixels ({max_pixels:,})")
+    return image
+
+
+def _open_as(file: IO[bytes], formats: tuple[str, ...]) -> Image.Image | None:
     with contextlib.suppress(UnidentifiedImageError):
-        return Image.open(file, formats=_COMMON_FORMATS)
-    _register_other_formats()
-    with contextlib.suppress(UnidentifiedImageError):
-        return Image.open(file, formats=_OTHER_FORMATS)
-    file.seek(0)
-    raise SampleError("damaged", why_unreadable(file.read(HEAD_BYTES), "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC"))
+        return Image.open(file, formats=formats)
+    return None
 
 
 @functools.cache
-def _register_other_formats() -> None:
+def _other_formats() -> tuple[str, ...]:
+    """Register the rarer formats, whose libraries most jobs need not load."""
     import pi_heif
     from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, TiffImagePlugin, WebPImagePlugin  # noqa: F401
 
     AvifImagePlugin.DEFAULT_MAX_THREADS = 1
     pi_heif.register_heif_opener(decode_threads=1, thumbnails=False, depth_images=False, aux_images=False)
+    return "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF"
 
 
 def read_header(image: Image.Image) -> ImageHeader:
     orientation = _orientation(image)
-    icc = image.info.get("icc_profile")
+    icc = profile if isinstance(profile := image.info.get("icc_profile"), bytes) else b""
+    nclx = {} if icc else image.info.get("nclx_profile") or {}
+    code_points = nclx.get("transfer_characteristics", 0), nclx.get("color_primaries", 0)
     kind = "JPEG" if image.format == "MPO" else str(image.format)
     is_plain = kind == "JPEG" and image.mode in ("RGB", "L")
     if kind == "PNG" and image.mode in ("RGB", "RGBA") and not image.info.keys() & {"transparency", "loop"}:
         is_plain = image.width * image.height <= _QUICK_PNG_PIXELS
     facts = ImageFacts(*orientation.sides(*image.size))
-    plain_mode = image.mode if is_plain else None
-    return ImageHeader(facts, orientation, icc if isinstance(icc, bytes) else None, kind, plain_mode)
+    return ImageHeader(facts, kind, image.mode if is_plain else None, orientation, icc, code_points)
 
 
 def _orientation(image: Image.Image) -> Orientation:
@@ -119,6 +127,7 @@ def _orientation(image: Image.Image) -> Orientation:
         return Orientation()
     try:
         # The base method, because PNG's own decodes the whole picture in search of late metadata.
-        return _EXIF_ORIENTATIONS.get(Image.Image.getexif(image).get(0x0112, 1), Orientation())
+        number = Image.Image.getexif(image).get(0x0112, 1)
     except Exception:  # faulty EXIF is common, and says nothing about the pixels
-        return Orientation()
+        number = 1
+    return _EXIF_ORIENTATIONS.get(number, Orientation())

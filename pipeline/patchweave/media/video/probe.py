@@ -13,12 +13,13 @@ import numpy as np
 
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
-from patchweave.media import container as containers
-from patchweave.media import timeline as timelines
 from patchweave.media.canvas import Orientation
-from patchweave.media.mp4 import Matrix, Movie, read_movie
+from patchweave.media.limits import refuse_long, refuse_past
 from patchweave.media.signatures import HEAD_BYTES, is_mp4
-from patchweave.media.timeline import Timeline
+from patchweave.media.video import container as containers
+from patchweave.media.video import timeline as timelines
+from patchweave.media.video.mp4 import Matrix, Movie, read_movie
+from patchweave.media.video.timeline import NeedsEveryPacket, Timeline
 from patchweave.plan import frames as frame_choice
 from patchweave.plan.facts import VideoFacts
 from patchweave.plan.frames import Sampling
@@ -35,6 +36,7 @@ class Video:
     timeline: Timeline
     stream_index: int
     orientation: Orientation
+    max_pixels: int  # of a frame, since the size can change mid-stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,28 +46,26 @@ class _Picture:
     pixel_aspect: Fraction | None
 
 
-def probe_video(
-    file: IO[bytes], size: int, media: Media, limits: SourceSettings, samplings: Sequence[Sampling]
-) -> Video:
-    """Given all the `samplings` that will be planned, a long Matroska file's timeline may hold just what they need."""
-    head = file.read(HEAD_BYTES)
+def probe_video(file: IO[bytes], media: Media, limits: SourceSettings, samplings: Sequence[Sampling]) -> Video:
+    """Read a video's facts. A long Matroska file's timeline may hold only the frames that `samplings` need."""
+    head, size = file.read(HEAD_BYTES), media.blobs[0].size
     containers.refuse_truncated(head, size)
     movie = read_movie(file, size) if is_mp4(head) else None
     if movie:  # before FFmpeg spends memory on the index
         most = max((track.sample_count for track in movie.tracks.values()), default=0)
-        containers.refuse_long(most, 0, limits)
+        refuse_long(most, 0, limits)
     with containers.open_container(file, limits.max_video_pixels) as container:
         stream = containers.main_stream(container)
-        containers.refuse_large(stream.width, stream.height, limits)
+        _refuse_large(stream.width, stream.height, limits)
         if _has_true_times(container):  # the others' durations are guesses or placeholders
             declared = stream.duration * stream.time_base if stream.duration else (container.duration or 0) / 1e6
-            containers.refuse_long(stream.frames, float(declared), limits)
+            refuse_long(stream.frames, float(declared), limits)
         timeline: Timeline | None
         if movie and stream.id in movie.tracks:
             picture, matrix, timeline = _read_mp4(container, stream, movie, size, limits)
         else:
             picture, matrix, timeline = _read_stream(container, stream, media, limits, samplings)
-        containers.refuse_large(picture.width, picture.height, limits)
+        _refuse_large(picture.width, picture.height, limits)
         if timeline is None or (timeline.counted and _has_true_times(container)):  # and yet they made no sense
             timeline = _decoded_timeline(file, stream.index, limits)
         orientation = _orientation(matrix)
@@ -74,8 +74,12 @@ def probe_video(
         if width <= 0 or height <= 0:
             raise SampleError("damaged", "the video's header gives no picture size")
         facts = _facts(timeline, stream, width, height)
-        containers.refuse_long(len(facts.ticks), float(facts.duration), limits)
-        return Video(facts, timeline, stream.index, orientation)
+        refuse_long(len(facts.ticks), float(facts.duration), limits)
+        return Video(facts, timeline, stream.index, orientation, limits.max_video_pixels)
+
+
+def _refuse_large(width: int, height: int, limits: SourceSettings) -> None:
+    refuse_past("max_video_pixels", width * height, f"{width}x{height}", limits)
 
 
 def _has_true_times(container: Any) -> bool:
@@ -109,7 +113,7 @@ def _read_mp4(
 
 
 def _coded_picture(stream: Any, packet: Any, limits: SourceSettings) -> _Picture:
-    """The codec's own size and pixel shape, which the container need not repeat."""
+    """Read the codec's own size and pixel shape, which the container need not repeat."""
     header = stream.codec_context
     stated = _Picture(stream.width, stream.height, None)
     if not stream.width:  # FFmpeg does not trust the container about MPEG-2 and MPEG-4
@@ -128,7 +132,7 @@ def _coded_picture(stream: Any, packet: Any, limits: SourceSettings) -> _Picture
 
 
 def _decoded_picture(header: Any, packet: Any, max_pixels: int) -> _Picture | None:
-    decoder: Any = containers.limited(av.CodecContext.create(header.name, "r"), max_pixels)
+    decoder: Any = containers.limited(av.CodecContext.create(header.codec), max_pixels)
     decoder.extradata = header.extradata
     with contextlib.suppress(av.FFmpegError):
         decoder.decode(packet)
@@ -138,7 +142,7 @@ def _decoded_picture(header: Any, packet: Any, max_pixels: int) -> _Picture | No
 def _read_stream(
     container: Any, stream: Any, media: Media, limits: SourceSettings, samplings: Sequence[Sampling]
 ) -> tuple[_Picture, Matrix, Timeline | None]:
-    """No timeline where packets turn out not to be one to a frame."""
+    """Read a container that has no index of frames. The timeline is None if packets are not one to a frame."""
     name = container.format.name
     is_matroska = containers.is_matroska(container)
     decoder = containers.limited(stream.codec_context, limits.max_video_pixels)
@@ -154,9 +158,10 @@ def _read_stream(
 
     is_long = (container.duration or 0) / 1e6 > 8 * _SECONDS_WORTH_A_SEEK
     if is_matroska and is_long and samplings and trial[0].pts is not None:
-        with contextlib.suppress(LookupError, av.FFmpegError):
+        with contextlib.suppress(NeedsEveryPacket):
             return picture, matrix, _sparse_timeline(container, stream, trial[0].pts, media, limits, samplings)
-        container.seek(trial[0].pts, stream=stream)
+        if not containers.seek(container, stream, trial[0].pts):
+            raise SampleError("damaged", "the video's index is damaged")
         trial, packets = [], containers.from_first_key(container, stream)
 
     # AVI has no presentation times to reorder by, and a program stream has them only for some frames.
@@ -178,20 +183,25 @@ def _decoded_timeline(file: IO[bytes], stream_index: int, limits: SourceSettings
 
 def _decode_all(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
     for packet in itertools.chain(packets, [None]):
-        with contextlib.suppress(av.InvalidDataError):
-            yield from decoder.decode(packet)
+        try:
+            frames = decoder.decode(packet)
+        except av.InvalidDataError:
+            continue
+        except av.FFmpegError as error:
+            raise containers.damaged(error) from None
+        yield from frames
 
 
 def _sparse_timeline(
     container: Any, stream: Any, origin: int, media: Media, limits: SourceSettings, samplings: Sequence[Sampling]
 ) -> Timeline:
-    """Matroska indexes only keyframes, so read packets just around the wanted times. LookupError if that won't do."""
+    """Read packets only around the wanted times, since Matroska indexes only keyframes."""
 
     def scan(ranges: list[tuple[int, int]]) -> Timeline:
         packets = timelines.read_packets(timelines.packets_near(container, stream, sorted(ranges)), stream, limits)
         timeline = timelines.from_packets(packets, stream, times_are_true=True)
         if timeline.counted:
-            raise LookupError
+            raise NeedsEveryPacket
         return timeline
 
     tick = stream.time_base
@@ -203,7 +213,7 @@ def _sparse_timeline(
     for sampling in samplings:
         count, interval = frame_choice.instants(sampling, span, tick) or (2**62, Fraction(0))
         if count * (_SECONDS_WORTH_A_SEEK + 2 * sampling.snap_seconds) > outline.duration:
-            raise LookupError
+            raise NeedsEveryPacket
         reach = math.ceil(sampling.snap_seconds / tick) + 1
         wanted.append([math.floor((span.start + index * interval) / tick) for index in range(count)])
         ranges += [(origin + max(0, time - reach), origin + time + reach) for time in wanted[-1]]
@@ -211,5 +221,5 @@ def _sparse_timeline(
     for times in wanted:
         # Two times on one frame make the planner look at that frame's neighbours, which were not all read.
         if len(np.unique(np.searchsorted(timeline.times - origin, times, side="right"))) < len(times):
-            raise LookupError
+            raise NeedsEveryPacket
     return timeline

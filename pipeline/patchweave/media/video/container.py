@@ -1,12 +1,13 @@
-"""Opens a video so that it can reach nothing but its own bytes, and checks it against the limits."""
+"""Opens a video so that it can reach nothing but its own bytes, and reads its packets."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import IO, Any
 
+import av
+from av.stream import Disposition
+
 from patchweave import watchdog
-from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
 from patchweave.media.signatures import HEAD_BYTES, is_mp4, why_unreadable
 
@@ -15,31 +16,33 @@ _SEALED = {"protocol_whitelist": "none", "format_whitelist": "mov,matroska,avi,m
 _NO_PROBING = {"codec_whitelist": "none", "probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 
 
-@contextlib.contextmanager
-def open_container(file: IO[bytes], max_pixels: int) -> Iterator[Any]:
-    """Whatever FFmpeg raises inside this block rejects the sample."""
-    import av
-
+def open_container(file: IO[bytes], max_pixels: int) -> Any:
     file.seek(0)
     head = file.read(HEAD_BYTES)
     file.seek(0)
     # Opening normally reads and decodes packets to learn about each stream. An MP4's header has already said it all.
     name, probing = ("mov", _NO_PROBING) if is_mp4(head) else (None, _pixel_limit(max_pixels))
     try:
-        container = av.open(_Nameless(file), "r", name, probing, _SEALED, metadata_errors="replace")
+        return av.open(_Nameless(file), "r", name, probing, _SEALED, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError):
-        raise SampleError(
-            "damaged", why_unreadable(head, "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg")
-        ) from None
+        raise why_unreadable(head, "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg") from None
+
+
+def damaged(error: av.FFmpegError) -> SampleError:
+    return SampleError("damaged", f"the video is damaged ({error.strerror})")
+
+
+def seek(container: Any, stream: Any, time: int) -> bool:
+    """Move to the keyframe before a time, and tell whether FFmpeg could."""
     try:
-        with container:
-            yield container
-    except av.FFmpegError as error:
-        raise SampleError("damaged", f"the video is damaged ({error.strerror})") from None
+        container.seek(time, stream=stream)
+    except av.FFmpegError:
+        return False
+    return True
 
 
 class _Nameless:
-    """FFmpeg would take a file's name as a hint of its format."""
+    """Hides a file's name, which FFmpeg would take as a hint of its format."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.read, self.tell, self._seek = file.read, file.tell, file.seek
@@ -52,15 +55,13 @@ class _Nameless:
 
 
 def main_stream(container: Any) -> Any:
-    """As players choose: the first stream marked default, or else the first. Cover art does not count."""
-    from av.stream import Disposition
-
+    """Choose as players do: the first stream marked default, or else the first. Cover art does not count."""
     streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not streams:
-        raise SampleError("damaged", "it has no video stream" + (", only audio" if container.streams.audio else ""))
+        raise SampleError("unsupported", "it has no video stream" + (", only audio" if container.streams.audio else ""))
     streams = [stream for stream in streams if stream.codec_context is not None and stream.time_base]
     if not streams:
-        raise SampleError("damaged", "its video codec is not supported; convert it to H.264")
+        raise SampleError("unsupported", "its video codec is not supported; convert it to H.264")
     return max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & Disposition.default)))
 
 
@@ -79,36 +80,27 @@ def _pixel_limit(max_pixels: int) -> dict[str, str]:
 
 
 def packets_of(container: Any, stream: Any) -> Iterator[Any]:
-    # PyAV fails on a stream that first appears mid-file, and only after the last real packet.
-    with contextlib.suppress(IndexError):
-        for count, packet in enumerate(container.demux(stream)):
-            if count % 64 == 0:
-                watchdog.progress()
-            if packet.size:
-                yield packet
+    packets = container.demux(stream)
+    for count in itertools.count():
+        try:
+            packet = next(packets)
+        except (StopIteration, IndexError):  # after the last packet, PyAV fails on a stream that appeared mid-file
+            return
+        except av.FFmpegError as error:
+            raise damaged(error) from None
+        if count % 64 == 0:
+            watchdog.progress()
+        if packet.size:
+            yield packet
 
 
 def from_first_key(container: Any, stream: Any) -> Iterator[Any]:
-    """A capture may start with packets that nothing can decode."""
+    """Skip the packets that a capture may start with, which nothing can decode."""
     return itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
 
 
-def refuse_large(width: int, height: int, limits: SourceSettings) -> None:
-    if width * height > limits.max_video_pixels:
-        raise SampleError("damaged", f"{width}x{height} is past max_video_pixels ({limits.max_video_pixels:,})")
-
-
-def refuse_long(frames: int, seconds: float, limits: SourceSettings) -> None:
-    if frames > limits.max_video_frames:
-        raise SampleError("damaged", f"it has more frames than max_video_frames ({limits.max_video_frames:,})")
-    if seconds > limits.max_video_seconds:
-        raise SampleError(
-            "damaged", f"{seconds:,.0f} s is longer than max_video_seconds ({limits.max_video_seconds:,g})"
-        )
-
-
 def refuse_truncated(head: bytes, size: int) -> None:
-    """Matroska and AVI state their own length, and FFmpeg plays a shorter file without complaint."""
+    """Reject a Matroska or AVI file that is shorter than it states. FFmpeg would play it without complaint."""
     declared = 0
     if head.startswith(b"RIFF") and (length := int.from_bytes(head[4:8], "little")) != 2**32 - 1:
         declared = length + 8

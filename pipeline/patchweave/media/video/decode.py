@@ -1,6 +1,7 @@
 """Decodes planned frames and as little else as possible, and accepts no frame but the planned one."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -11,10 +12,11 @@ from av.video.reformatter import VideoReformatter
 
 from patchweave.errors import SampleError
 from patchweave.media import colour
-from patchweave.media import container as containers
-from patchweave.media.canvas import Canvas, Orientation, Pixels
-from patchweave.media.timeline import Timeline
-from patchweave.media.video_probe import Video
+from patchweave.media.canvas import Box, Canvas, Orientation, Pixels, Scaling
+from patchweave.media.drawing import draw
+from patchweave.media.video import container as containers
+from patchweave.media.video.probe import Video
+from patchweave.media.video.timeline import Timeline
 
 _FILTERS = {"nearest": "POINT", "bilinear": "BILINEAR", "bicubic": "BICUBIC", "lanczos": "LANCZOS", "box": "AREA"}
 _MAX_SCALED_PIXELS = 2**26
@@ -26,18 +28,18 @@ class _Missed(Exception):
 
 
 def decode_video(
-    file: IO[bytes], video: Video, indices: Sequence[int], canvas: Canvas, max_pixels: int
-) -> Iterator[Pixels]:
-    """Seeks can mislead, so a miss starts again a keyframe earlier, and then from the start with nothing skipped."""
+    video: Video, file: IO[bytes], indices: Sequence[int], canvases: Sequence[Canvas]
+) -> Iterator[list[Pixels]]:
+    """Yield those frames. Seeks can mislead, so a miss starts again a keyframe earlier, and then from the start."""
     scaler = VideoReformatter()
     done = 0
     for extra_keys in (0, 1, _FROM_THE_START):
-        with containers.open_container(file, max_pixels) as container, contextlib.suppress(_Missed):
+        with containers.open_container(file, video.max_pixels) as container, contextlib.suppress(_Missed):
             stream = container.streams[video.stream_index]
-            decoder = _Decoder(containers.limited(stream.codec_context, max_pixels))
+            decoder = _Decoder(containers.limited(stream.codec_context, video.max_pixels))
             find = _by_count if video.timeline.counted else _by_time
             for frame in find(container, stream, decoder, video.timeline, indices[done:], extra_keys):
-                yield _pixels(frame, scaler, video.orientation, canvas)
+                yield draw(canvases, functools.partial(_scale, frame, scaler, video.orientation))
                 done += 1
             return
     seconds = float(int(video.facts.ticks[indices[done]]) * video.facts.tick_seconds)
@@ -57,7 +59,7 @@ class _Decoder:
         self._damaged = False
 
     def decode(self, packet: Any, forgive: bool = False) -> Iterator[tuple[Any, bool]]:
-        """None drains. `forgive` is for leading frames, which lack their references by design."""
+        """Yield frames, and whether each is sound. None drains. Leading frames lack references: `forgive` those."""
         try:
             frames = self.context.decode(packet)
         except av.FFmpegError:
@@ -119,15 +121,13 @@ def _by_time(
 def _from_key(
     container: Any, stream: Any, packets: Iterator[Any], timeline: Timeline, passed: int, key: int
 ) -> tuple[Any, Iterator[Any]]:
-    """That keyframe's packet and those after it: by reading on if it is the next one, and otherwise by seeking."""
+    """Return that keyframe's packet and those after it, by reading on if it is the next one or else by seeking."""
     number = int(np.searchsorted(timeline.keys, key))
     is_next = number == 0 or timeline.keys[number - 1] <= passed
     # A transport stream seeks by decoding time and lands late, so aim earlier until it does not.
     for aim in [None] if is_next else timeline.keys[max(0, number - 2) : number + 1][::-1].tolist():
         if aim is not None:
-            try:
-                container.seek(aim, stream=stream)
-            except av.FFmpegError:
+            if not containers.seek(container, stream, aim):
                 break
             packets = containers.packets_of(container, stream)
         found = next((p for p in packets if p.is_keyframe and p.pts is not None and p.pts >= key), None)
@@ -139,7 +139,7 @@ def _from_key(
 def _by_count(
     container: Any, stream: Any, decoder: _Decoder, timeline: Timeline, indices: Sequence[int], extra_keys: int
 ) -> Iterator[Any]:
-    """If decoding began a keyframe earlier, the first frame to come from keyframe packet k or later is frame k."""
+    """Find frames by counting. From a keyframe earlier, the first frame out of key packet k or later is frame k."""
     packets = enumerate(containers.from_first_key(container, stream))
     read = 0
 
@@ -168,20 +168,22 @@ def _by_count(
         yield frame
 
 
-def _pixels(frame: Any, scaler: VideoReformatter, orientation: Orientation, canvas: Canvas) -> Pixels:
-    """One pass scales and converts by the frame's own matrix and range, whatever size the frame has."""
-    place = canvas.placement
-    if place.width * place.height > max(_MAX_SCALED_PIXELS, canvas.width * canvas.height):
-        raise SampleError("damaged", "the video is too thin to scale and crop")
-    width, height = orientation.sides(place.width, place.height)
+def _scale(frame: Any, scaler: VideoReformatter, orientation: Orientation, scaling: Scaling, box: Box) -> Pixels:
+    """Scale and convert in one pass, by the frame's own matrix and range, whatever size the frame has."""
+    left, top, right, bottom = box
+    width, height = orientation.sides(*scaling.size)
+    if width * height > max(_MAX_SCALED_PIXELS, (right - left) * (bottom - top)):
+        raise SampleError("limit", "the video is too thin to scale and crop")
     tags = (int(frame.color_trc), int(frame.color_primaries))
     has_alpha = any(component.is_alpha for component in frame.format.components)
     layout = "rgba" if has_alpha else "rgb48le" if colour.needs_conversion(*tags) else "rgb24"
-    scaled = scaler.reformat(frame, width, height, layout, interpolation=_FILTERS[canvas.filter], threads=1)
+    try:
+        scaled = scaler.reformat(frame, width, height, layout, interpolation=_FILTERS[scaling.filter], threads=1)
+    except av.FFmpegError as error:
+        raise SampleError("unsupported", f"its frames cannot be scaled ({error.strerror})") from None
     pixels: Any = scaled.to_ndarray()
     if layout == "rgb48le":
         pixels = colour.to_srgb(pixels, *tags)
     elif has_alpha:
         pixels = (255 - ((255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] + 127) // 255).astype(np.uint8)
-    left, top, width, height = canvas.visible
-    return canvas.padded(orientation.apply(pixels)[top : top + height, left : left + width])
+    return orientation.apply(pixels)[top:bottom, left:right]

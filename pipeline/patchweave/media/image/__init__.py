@@ -1,0 +1,1 @@
+"""Still pictures and animations, through Pillow and quicker decoders for JPEG and PNG."""

@@ -1,0 +1,41 @@
+"""Loads a picture of any depth and transparency as 8 bits over white."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from patchweave.media.image.header import call_pillow
+
+
+def load_opaque(image: Image.Image) -> Image.Image:
+    """Return the image's current frame in mode L, RGB or CMYK."""
+    key = _colour_key(image)
+    call_pillow(image.load)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        peak = 65_535 if image.mode.startswith("I;16") else _float_range(float(np.nanmax(values)))
+        grey = np.nan_to_num(values * np.float32(255 / peak)).clip(0, 255).round().astype(np.uint8)
+        return Image.fromarray(grey if key is None else np.where(values == key, np.uint8(255), grey))
+    if key is not None:
+        image.info["transparency"] = key
+    if call_pillow(getattr, image, "has_transparency_data"):
+        layer = image if image.mode == "RGBA" else call_pillow(image.convert, "RGBA")
+        white = Image.new("RGB", image.size, "white")
+        white.paste(layer, mask=layer)
+        return white.convert("L") if image.mode in ("1", "L", "LA") else white
+    return image if image.mode in ("L", "RGB", "CMYK") else call_pillow(image.convert, "RGB")
+
+
+def _float_range(peak: float) -> float:
+    """Guess the value of white, which integer and float TIFFs do not state."""
+    return next((limit for limit in (1, 255, 65_535) if peak <= limit), peak)
+
+
+def _colour_key(image: Any) -> Any:
+    """Return the colour that stands for transparent, in 8 bits. Pillow scales a PNG's pixels, but not this colour."""
+    key = image.info.get("transparency")
+    packing = image.tile[0].args if key is not None and image.format == "PNG" and image.tile else None
+    if packing == "RGB;16B":
+        return tuple(value >> 8 for value in key)
+    return key * {"L;2": 85, "L;4": 17}[packing] if packing in ("L;2", "L;4") else key
