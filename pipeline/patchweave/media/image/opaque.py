@@ -33,9 +33,10 @@ def _float_range(peak: float) -> float:
 
 
 def _colour_key(image: Any) -> Any:
-    """Return the colour that stands for transparent, in 8 bits. Pillow scales a PNG's pixels, but not this colour."""
+    """Return the colour that stands for transparent, in 8 bits. Before 13.1, Pillow scales only a PNG's pixels."""
     key = image.info.get("transparency")
     packing = image.tile[0].args if key is not None and image.format == "PNG" and image.tile else None
     if packing == "RGB;16B":
         return tuple(value >> 8 for value in key)
-    return key * {"L;2": 85, "L;4": 17}[packing] if packing in ("L;2", "L;4") else key
+    step = {"L;2": 85, "L;4": 17}.get(packing or "")
+    return key * step if step and key * step <= 255 else key
