@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from patchweave.loading.dataset import StoredItem, StoredSample
+from patchweave.loading.dataset import StoredSample
+from patchweave.loading.items import StoredItem
 from patchweave.report.words import counted, inert
 from patchweave.sequence.assemble import TokenType
 
