@@ -126,6 +126,17 @@ def test_tokens_are_accurate_on_either_kind_of_cpu(has_dot_product, photos, tmp_
     assert max(map(relative_error, tokens, embedded(model, values, 256))) < 1e-3
 
 
+@pytest.mark.parametrize("size", [56, 168])
+def test_dinov2_with_registers_antialiases_its_positions(size, photos, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 126, "patch_size": 14}
+    model = transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**sizes))
+    torch.nn.init.normal_(model.embeddings.position_embeddings)
+    model.save_pretrained(tmp_path / "model")
+    (item,) = built(photos / "white.png", tmp_path / "out", weights=tmp_path / "model", size=size)[0].media
+    with torch.no_grad():
+        assert relative_error(item.tokens, model.embeddings(torch.ones(1, 3, size, size))[0, 5:]) < 1e-3
+
+
 def test_jpegs_through_the_whole_path(tmp_path):
     _, model, processor = reference("vit", tmp_path)
     for index, size in enumerate([(500, 375), (1001, 1403), (4000, 3000)]):

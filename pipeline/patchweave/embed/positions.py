@@ -31,6 +31,12 @@ def _resampling(source: int, target: int, interpolation: Interpolation) -> Float
         cubic = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, ((-0.75 * gap + 3.75) * gap - 6) * gap + 3)
         weights = np.zeros((target, source))
         np.add.at(weights, (np.arange(target)[:, None], taps.clip(0, source - 1).astype(int)), cubic)
+    elif interpolation == "bicubic-antialias":  # Pillow's kernel, widened when shrinking
+        gap = np.abs(np.arange(source) - centres[:, None]) / max(1, scale)
+        weights = np.where(gap <= 1, (1.5 * gap - 2.5) * gap**2 + 1, ((-0.5 * gap + 2.5) * gap - 4) * gap + 2) * (
+            gap < 2
+        )
+        weights /= weights.sum(axis=1, keepdims=True)
     else:
         corners = interpolation == "bilinear-corners"
         centres = np.linspace(0, source - 1, target) if corners else centres

@@ -3,18 +3,18 @@
 import hashlib
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchweave.embed.checkpoint import Checkpoint
 from patchweave.errors import UsageError
 from patchweave.models import hub
 from patchweave.plan.profile import Patching
 
 Floats = NDArray[np.float32]
-Interpolation = Literal["bicubic", "bilinear-antialias", "bilinear-corners"]
+Interpolation = Literal["bicubic", "bicubic-antialias", "bilinear-antialias", "bilinear-corners"]
 
 SEEDED = "seeded"
 _A, _C = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
@@ -37,7 +37,10 @@ class Embedding:
     @property
     def sha256(self) -> str:
         arrays = (self.matrix, self.bias, self.positions)
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays if array is not None)).hexdigest()
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays if array is not None))
+        if self.interpolation == "bicubic-antialias":  # the one choice that these arrays do not imply
+            digest.update(self.interpolation.encode())
+        return digest.hexdigest()
 
 
 def seeded_embedding(patching: Patching, width: int, seed: int) -> Embedding:
@@ -56,7 +59,9 @@ def seeded_positions(count: int, width: int, seed: int) -> Floats:
 
 
 def read_embedding(reference: str, patching: Patching) -> Embedding:
-    kernel, bias, table, table_name = _read_tensors(reference)
+    checkpoint = Checkpoint(reference)
+    kernel, bias, table, table_name = _read_tensors(checkpoint)
+    has_registers = any(name.endswith(("register_tokens", "reg_token")) for name in checkpoint.names)
     width = len(kernel)
     if kernel.size != width * patching.patch_length:
         side = kernel.shape[-1] if kernel.ndim > 2 else math.isqrt(kernel.shape[-1] // 3)
@@ -69,18 +74,20 @@ def read_embedding(reference: str, patching: Patching) -> Embedding:
     positions = None
     if table is not None:
         side = math.isqrt(len(table := table.reshape(-1, width)))
-        if len(table) - side**2 > 2:
+        if len(table) - side**2 > (8 if has_registers else 2):
             raise UsageError(f"the {len(table)} positions of {reference} do not make a square grid")
-        positions = table[-(side**2) :].reshape(side, side, width)  # class tokens come first
+        positions = table[-(side**2) :].reshape(side, side, width)  # class and register tokens come first
     interpolation: Interpolation = "bilinear-antialias" if is_linear else "bicubic"
     if table_name.endswith("pos_embed.weight"):
         interpolation = "bilinear-corners"
+    elif has_registers or (table_name == "pos_embed" and "pretrained_cfg" in hub.read_config(reference, "config.json")):
+        interpolation = "bicubic-antialias"  # DINOv2 with registers, and timm
     return Embedding(matrix, np.zeros(width, np.float32) if bias is None else bias, positions, interpolation)
 
 
 def native_sizes(path: str) -> dict[str, int]:
     """Work out the patch and image size of a lone .safetensors file, under the keys of config.json."""
-    kernel, _, table, _ = _read_tensors(path)
+    kernel, _, table, _ = _read_tensors(Checkpoint(path))
     if kernel.ndim != 4 or table is None:
         return {}
     return {"patch_size": kernel.shape[-1], "image_size": kernel.shape[-1] * math.isqrt(table.size // len(kernel))}
@@ -93,53 +100,18 @@ def _channels_last(kernel: Floats, patching: Patching, order: str | None = None)
     return np.ascontiguousarray(kernel.reshape(len(kernel), -1).T)
 
 
-def _read_tensors(reference: str) -> tuple[Floats, Floats | None, Floats | None, str]:
-    from safetensors import SafetensorError, safe_open
+def _read_tensors(checkpoint: Checkpoint) -> tuple[Floats, Floats | None, Floats | None, str]:
+    """Return the patch embedding's kernel and bias, and the table of positions with its name."""
 
     def read(name: str) -> Floats | None:
-        if name not in files:
-            return None
-        with safe_open(single or hub.require_file(reference, files[name]), "np") as file:
-            if file.get_slice(name).get_dtype() == "BF16":
-                import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16, but takes most of a second
-            return np.asarray(file.get_tensor(name), np.float32)
+        return checkpoint.read(name) if name in checkpoint.names else None
 
-    try:
-        single = _single_file(reference)
-        if single:
-            with safe_open(single, "np") as file:
-                files = dict.fromkeys(file.keys(), "")
-        else:
-            files = hub.read_config(reference, "model.safetensors.index.json").get("weight_map", {})
-        for ending, position_endings in _FAMILIES.items():
-            for name in (name for name in files if name.endswith(ending)):
-                tables = (name.removesuffix(ending) + other for other in position_endings)
-                table_name = next((table for table in tables if table in files), "")
-                kernel = read(name)
-                assert kernel is not None
-                return kernel, read(name.removesuffix("weight") + "bias"), read(table_name), table_name
-    except SafetensorError as error:
-        raise UsageError(f"{reference} is not a readable safetensors checkpoint: {error}") from None
-    raise UsageError(f"{reference} has no safetensors weights with a ViT, DINOv2, CLIP, SigLIP or Qwen patch embedding")
-
-
-def _single_file(reference: str) -> Path | None:
-    path = Path(reference).expanduser()
-    return path if path.is_file() else hub.find_file(reference, "model.safetensors")
-
-
-def checkpoint_sha256(reference: str) -> str:
-    """Hash all of a checkpoint's weight files."""
-    single = _single_file(reference)
-    shards = {} if single else hub.read_config(reference, "model.safetensors.index.json").get("weight_map", {})
-    paths = [single] if single else [hub.require_file(reference, name) for name in sorted(set(shards.values()))]
-    if not paths:
-        raise UsageError(f"{reference} has no safetensors weights")
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()
+    for ending, position_endings in _FAMILIES.items():
+        for name in (name for name in checkpoint.names if name.endswith(ending)):
+            tables = (name.removesuffix(ending) + other for other in position_endings)
+            table_name = next((table for table in tables if table in checkpoint.names), "")
+            return checkpoint.read(name), read(name.removesuffix("weight") + "bias"), read(table_name), table_name
+    raise UsageError(f"{checkpoint.reference} has no ViT, DINOv2, CLIP, SigLIP or Qwen patch embedding")
 
 
 def refuse_overflow(embedding: Embedding, patching: Patching) -> None:

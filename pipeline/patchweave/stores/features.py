@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchweave.config.settings import DatasetSettings
+from patchweave.embed.checkpoint import Checkpoint
 from patchweave.embed.features import Encoder, feature_width
-from patchweave.embed.weights import SEEDED, checkpoint_sha256
+from patchweave.embed.weights import SEEDED
 from patchweave.errors import UsageError
 from patchweave.media.canvas import Pixels
 from patchweave.plan.geometry import Fixed, View
@@ -39,7 +40,9 @@ class FeatureStore(ArrayStore):
             raise UsageError("the features store needs a fixed-size profile and a checkpoint with its own patch size")
         local = os.path.expanduser(weights)
         checkpoint = os.path.abspath(local) if os.path.exists(local) else weights
-        return cls(profile.patching, feature_width(checkpoint, layer), checkpoint_sha256(checkpoint), checkpoint, layer)
+        return cls(
+            profile.patching, feature_width(checkpoint, layer), Checkpoint(checkpoint).sha256(), checkpoint, layer
+        )
 
     @classmethod
     def estimate_bytes(cls, profile: Profile, sums: Mapping[str, int]) -> int:
