@@ -95,7 +95,7 @@ def test_control_text_in_a_message_stays_text(tmp_path):
 def test_faults_name_their_line_and_numbers(tmp_path):
     records = [
         {"images": ["red.png", "red.png"], "messages": MESSAGES},
-        {"conversations": SHAREGPT},
+        {"messages": typed({"type": "image"})},
         {"messages": [{"role": "narrator", "content": "x"}]},
         {"image": "absent.png", "conversations": SHAREGPT},
         {"messages": typed({"type": "image_url", "image_url": {"url": "https://example.org/a.png"}})},

@@ -117,7 +117,7 @@ def test_mutated_manifest_files(name, tmp_path):
     for _ in range(25):
         path.write_bytes(mutated_bytes(original, draws))
         try:
-            ((_, found),) = read_sources(expand_sources([str(path)]), gather_settings(None, {})[0].sources, Counter())
+            found = read_sources(expand_sources([str(path)]), gather_settings(None, {})[0], Counter())
             samples = [
                 sample for entry in found for sample in (entry.read() if isinstance(entry, Listing) else [entry])
             ]

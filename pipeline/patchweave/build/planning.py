@@ -16,7 +16,7 @@ from patchweave.sequence.assemble import framing_of
 from patchweave.sequence.chat import ChatEncoder
 from patchweave.sequence.text import TextEncoder, Tokenised, tokenise_parts
 from patchweave.sequence.vocabulary import Vocabulary
-from patchweave.sources.fields import add_text
+from patchweave.sources.values import joined
 
 _LOSSES_NAMED = 3
 
@@ -85,7 +85,7 @@ def prepare(
     plans: list[ItemPlan] = []
     for part in sample.parts:
         if isinstance(part, Text):
-            parts.append(part) if sample.separator is None else add_text(parts, part.text, sample.separator)
+            parts.append(part)
         elif part not in lost:
             try:
                 item = probe_item(part)
@@ -95,6 +95,7 @@ def prepare(
             else:
                 parts.append(part)
                 probes.append(item)
+    parts = parts if sample.separator is None else list(joined(parts, sample.separator))
     notes = [sample.note, _lost_note(lost)]
     if not parts:
         raise SampleError("missing", f"{sample.origin}: nothing is left of it: {notes[1]}")

@@ -1,187 +1,197 @@
-"""Expands the user's sources, and picks the reader for each."""
+"""Goes through the user's sources, and gives each file, tar and table to its reader once."""
 
-import fnmatch
+import dataclasses
 import functools
 import os
-import re
+import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from braceexpand import UnbalancedBracesError, braceexpand
 from msgspec.structs import replace
 
-from patchweave.config.settings import SourceSettings
-from patchweave.errors import UsageError
-from patchweave.samples import Blob, Media, Sample, blobs_of
-from patchweave.sources import text_files
-from patchweave.sources.captions import is_header
-from patchweave.sources.coco import is_coco, read_coco
-from patchweave.sources.folder import Folder, caption_finder, file_sample, read_media_files, walk
-from patchweave.sources.listing import Listing
-from patchweave.sources.locate import Locator
+from patchweave.config.settings import Settings
+from patchweave.errors import Rejection, SourceError
+from patchweave.samples import ContainerKind, Sample, blobs_of, media_of, printable, rejected
+from patchweave.sources import patterns
+from patchweave.sources.finishing import finisher
+from patchweave.sources.folder import (
+    Folder,
+    Pair,
+    caption_finder,
+    is_caption,
+    list_folder,
+    read_pairs,
+    real_location,
+    walk,
+)
+from patchweave.sources.layouts import companions_in, data_tables, metadata_in
+from patchweave.sources.listing import Found, Listing, changed, samples_of
 from patchweave.sources.names import is_tar, kind_of, table_suffix
-from patchweave.sources.parquet import read_parquet
-from patchweave.sources.records import samples_from
-from patchweave.sources.webdataset import read_tar
-from patchweave.storage import files
+from patchweave.sources.patterns import expand_sources as expand_sources
+from patchweave.sources.tables import is_read_as_tar, read_file, refuse_unknown_format
 
-Found = Iterator[Sample | Listing]
-
-_METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
-_WILDCARD = re.compile(r"[*?[]")
+# The first of the sources is read here, where it takes less time than waiting for a worker.
+_DRIVER_BYTES, _DRIVER_FILES = 2**20, 4096
+_LISTING_FILES = range(32, 2049)
 
 
-def expand_sources(sources: Sequence[str]) -> list[str]:
-    """Absolute locations and globs, with braces expanded. A name that exists is never taken for a pattern."""
-    expanded = []
-    for source in map(files.absolute, sources):
-        try:
-            names = [source] if "{" not in source or _stat(source) else braceexpand(source, escape=False)
-        except UnbalancedBracesError:
-            names = [source]
-        for name in names:
-            if not _WILDCARD.search(name) and _stat(name) is None:
-                raise UsageError(f"{name} does not exist")
-            expanded.append(name)
-    if not expanded:
-        raise UsageError("give at least one source: a file, a folder, a glob or an s3:// address")
-    return list(dict.fromkeys(expanded))
+def read_sources(sources: Sequence[str], settings: Settings, others: Counter[str]) -> Found:
+    """Yield the samples of expanded sources in order, with listings in place of those that workers should read.
+
+    Files that are not samples are counted in `others`, by extension.
+    """
+    refuse_unknown_format(settings)
+    discovery = _Discovery(settings, others)
+    for number, source in enumerate(sources, 1):
+        yield from discovery.read(source, is_last=number == len(sources))
 
 
-def _stat(location: str) -> files.Entry | None:
-    try:
-        return files.stat(location)
-    except OSError as error:
-        raise UsageError(f"cannot read {location}: {error.strerror}") from None
+class _Discovery:
+    def __init__(self, settings: Settings, others: Counter[str]) -> None:
+        self._settings, self._others = settings, others
+        self._run = uuid.uuid4().hex
+        self._source, self._is_last = "", False
+        self._bytes_left, self._files_left = _DRIVER_BYTES, _DRIVER_FILES
+        self._read_tables: set[str] = set()
+        self._read_names: dict[str, set[str] | None] = {}  # by real folder; None once no file there is left
+        self._listed = functools.lru_cache(maxsize=8)(_with_captions)
 
-
-def read_sources(sources: Sequence[str], options: SourceSettings, others: Counter[str]) -> Iterator[tuple[str, Found]]:
-    """Each source's samples, with the place that their ids are relative to."""
-    locator = Locator("", options)
-    captions_in = functools.lru_cache(maxsize=8)(lambda folder: caption_finder(locator.names_in(folder or "/")))
-    for source in sources:
-        entry = _stat(source)
-        folder, _, name = source.rpartition("/")
+    def read(self, source: str, is_last: bool) -> Found:
+        self._source, self._is_last = source, is_last
+        entry = patterns.stat_source(source)
+        parent, _, name = source.rpartition("/")
+        if entry is None and not patterns.WILDCARD.search(source):
+            raise SourceError(f"{source} does not exist")
         if entry is None:
-            yield source, _read_glob(source, locator, others)
+            yield from self._glob(source)
         elif entry.is_folder:
-            yield source, _read_folder(source, locator, others)
-        elif kind := kind_of(name):
-            sample = file_sample(kind, Folder(folder, "", []), name, captions_in(folder)(name), locator)
-            yield folder, iter([sample])
+            yield from self._folder(list_folder(source))
+        elif kind_of(name):
+            folder, caption_of = self._listed(parent)
+            pairs = [(new, caption_of(new)) for new in self._not_yet_read(folder, [name])]
+            yield from self._pairs(folder, pairs, folder.real_location)
         else:
-            yield source, read_file(Folder(folder, "", []).blob(name, locator), options)
+            yield from self._table(Folder(parent, parent, ""), name)
+
+    def _folder(self, top: Folder) -> Found:
+        wanted = self._settings.sources.format
+        described: dict[str, set[int]] = {}  # for each folder whose samples are in tables, the files that those name
+        found_any = False
+        for folder in walk(top) if wanted in (None, "folder", "webdataset", "table") else ():
+            if wanted != "folder" and (name := metadata_in(folder)):
+                yield from self._metadata(folder, name, described.setdefault(folder.prefix, set()))
+            lists = [listed for prefix, listed in described.items() if folder.prefix.startswith(prefix)]
+            if not lists and wanted in (None, "table") and (tables := data_tables(folder, self._settings.sources)):
+                lists = [described.setdefault(folder.prefix, set())]
+                for home, table in tables:
+                    yield from self._table(home, table)
+            if lists and not folder.problem:
+                media = list(filter(kind_of, folder.names))
+                named = [n for n in media if any(hash(f"{folder.location}/{n}") in listed for listed in lists)]
+                self._not_yet_read(folder, named)
+                self._others["media not in the metadata" if any(lists) else "media beside the tables"] += len(
+                    media
+                ) - len(named)
+                continue
+            tars = [name for name in folder.names if is_tar(name) and wanted != "folder"]
+            for name in tars:
+                yield from self._table(folder, name)
+            skipped = {*tars, *companions_in(folder)} if tars else set()
+            found_any = found_any or bool(tars) or any(map(kind_of, folder.names))
+            yield from self._files(folder, [name for name in folder.names if name not in skipped], top.real_location)
+        if not found_any and not described:
+            yield from self._folder_of_tables(top)
+
+    def _metadata(self, folder: Folder, name: str, listed: set[int]) -> Found:
+        for sample in samples_of(self._table(folder, name)):
+            listed.update(hash(blob.location) for blob in blobs_of(sample))
+            is_named_by_path = not sample.key and any(item.name == sample.id for item in media_of(sample))
+            yield replace(sample, id=printable(folder.prefix) + sample.id) if is_named_by_path else sample
+
+    def _folder_of_tables(self, top: Folder) -> Found:
+        """Read the tables of a folder that has no media. JSON there is as often a config, so it is left."""
+        for folder in walk(top):
+            if folder.problem and self._settings.sources.format not in (None, "folder", "webdataset", "table"):
+                yield from self._files(folder, [], "")
+            for name in folder.names:
+                suffix = table_suffix(name)
+                if suffix and (suffix != "json" or self._settings.sources.format) and not name.endswith("_stats.json"):
+                    self._others[_extension(name)] -= 1
+                    yield from self._table(folder, name)
+
+    def _glob(self, pattern: str) -> Found:
+        base, steps = patterns.split_glob(pattern)
+        top, matched = list_folder(base) if patterns.stat_source(base) else None, False
+        for folder in walk(top, functools.partial(patterns.may_match, pattern=steps)) if top else ():
+            names = [name for name in folder.names if patterns.matches((folder.prefix + name).split("/"), steps)]
+            matched = matched or bool(names)
+            # A pattern that ends in a wildcard takes what a folder would; only one that asks for tables gets them.
+            packed = {name for name in names if is_tar(name) or (table_suffix(name) and table_suffix(steps[-1]))}
+            for name in sorted(packed):
+                yield from self._table(folder, name)
+            yield from self._files(folder, [name for name in names if name not in packed], real_location(base))
+        if not matched:
+            raise SourceError(f"nothing matches {pattern}")
+
+    def _table(self, folder: Folder, name: str) -> Found:
+        """Read a table or a tar, unless another source has reached it."""
+        container = real_location(f"{folder.location}/{name}")
+        if container in self._read_tables:
+            return
+        self._read_tables.add(container)
+        finish = self._finisher(container, "tar" if is_read_as_tar(name, self._settings) else "table")
+        for entry in read_file(folder.blob(name), self._settings):
+            if isinstance(entry, Sample):
+                yield finish(entry)
+                continue
+            self._bytes_left -= entry.size_bytes + entry.text_bytes
+            found = [changed(dataclasses.replace(entry, container=container), finish)]
+            yield from samples_of(found) if self._bytes_left >= 0 else found
+
+    def _files(self, folder: Folder, names: list[str], root: str) -> Found:
+        """Read the media among some of a folder's files, and count the rest."""
+        if folder.problem:
+            name = printable(folder.prefix or f"{os.path.basename(folder.location)}/")
+            sample = rejected(name, name, Rejection("unreadable", folder.problem))
+            yield from (
+                [self._finisher(folder.real_location, "folder")(sample)] if self._not_yet_read(folder, [""]) else ()
+            )
+        caption_of = caption_finder(folder.names)
+        names = self._not_yet_read(folder, names)
+        pairs = [(name, caption_of(name)) for name in names if kind_of(name)]
+        used = {name for pair in pairs for name in pair}
+        self._others.update(".txt" if is_caption(name) else _extension(name) for name in names if name not in used)
+        yield from self._pairs(folder, pairs, root)
+
+    def _pairs(self, folder: Folder, pairs: list[Pair], root: str) -> Found:
+        finish = self._finisher(folder.real_location, "folder")
+        self._files_left -= len(pairs)
+        for start in range(0, len(pairs), _LISTING_FILES[-1]):
+            some = pairs[start : start + _LISTING_FILES[-1]]
+            read = functools.partial(read_pairs, folder.only(some), some, root, self._settings.sources)
+            found = [changed(Listing(read, container=folder.real_location), finish)]
+            yield from found if self._files_left < 0 and len(some) in _LISTING_FILES else samples_of(found)
+
+    def _not_yet_read(self, folder: Folder, names: list[str]) -> list[str]:
+        """Return the names that no source has reached before, and remember them."""
+        read = self._read_names.get(folder.real_location, set())
+        if read is None or not names:
+            return []
+        new = [name for name in names if name not in read]
+        read.update(new)
+        # The last source can only come back to a folder through a link, so its names need not be kept.
+        is_done = self._is_last or len(read) == len(folder.names)
+        self._read_names[folder.real_location] = None if is_done else read
+        return new
+
+    def _finisher(self, container: str, kind: ContainerKind) -> Callable[[Sample], Sample]:
+        return finisher(self._settings, self._source, container, kind, self._run)
 
 
-def read_file(file: Blob, options: SourceSettings) -> Found:
-    """A tar or a manifest."""
-    if file.problem:
-        raise UsageError(f"{file.name}: {file.problem.message}")
-    suffix = table_suffix(file.name)
-    if is_tar(file.name) or options.format == "webdataset":
-        yield read_tar(file, options)
-    elif suffix == "parquet":
-        yield from read_parquet(file, options)
-    else:
-        yield from _read_text_manifest(file, suffix, Locator(file.location.rpartition("/")[0], options))
+def _with_captions(location: str) -> tuple[Folder, Callable[[str], str | None]]:
+    folder = list_folder(location)
+    return folder, caption_finder(folder.names)
 
 
-def _read_text_manifest(file: Blob, suffix: str | None, locator: Locator) -> Iterator[Sample]:
-    options = locator.options
-    if suffix is None and not options.format and not file.name.lower().endswith(".txt"):
-        raise UsageError(f"{file.name} is not named like a media file, a tar or a manifest; give its --format")
-    head = text_files.read_head(file, options)
-    one_a_line = suffix in ("jsonl", "ndjson") or _starts_with_a_record(head)
-    if not head:
-        return
-    if options.format == "coco" or (head[0] == "{" and not one_a_line and is_coco(file, locator)):
-        yield from read_coco(file, locator)
-        return
-    if re.match(r"\[\s*(\{|\]\s*$)", head) or (head[0] == "[" and suffix == "json"):
-        records = text_files.json_values(file, options, "item")
-    elif one_a_line:
-        records = text_files.json_lines(file, options)
-    elif head[0] == "{" or suffix == "json":
-        records = text_files.json_values(file, options, "")
-    else:
-        records = text_files.csv_rows(file, options, functools.partial(is_header, options=options))
-    for origin, record in records:
-        yield from samples_from(origin, record, locator)
-
-
-def _starts_with_a_record(head: str) -> bool:
-    first, _, rest = head.partition("\n")
-    return bool(rest.strip()) and isinstance(text_files.parse_json(first), dict)
-
-
-def _read_folder(location: str, locator: Locator, others: Counter[str]) -> Found:
-    options = locator.options
-    described: dict[str, set[int]] = {}  # for each folder with a metadata file, the files that its rows name
-    found_any = False
-    for folder in walk(location, locator) if options.format in (None, "folder", "webdataset", "table") else ():
-        metadata = [name for name in folder.names if name.lower() in _METADATA_NAMES and options.format != "folder"]
-        for name in metadata[:1]:
-            found_any = True
-            yield from _read_metadata(folder, name, locator, described.setdefault(folder.prefix, set()))
-        if lists := [listed for prefix, listed in described.items() if folder.prefix.startswith(prefix)]:
-            media = (hash(f"{folder.location}/{name}") for name in folder.names if kind_of(name))
-            others["media not in the metadata"] += sum(not any(key in listed for listed in lists) for key in media)
-            continue
-        tars = [name for name in folder.names if is_tar(name) and options.format != "folder"]
-        for name in tars:
-            yield from read_file(folder.blob(name, locator), options)
-        # img2dataset leaves a table and statistics beside each tar. They describe it; they are not more samples.
-        own = {name.partition(".")[0] + end for name in tars for end in (".parquet", "_stats.json")} | set(tars)
-        found_any = found_any or bool(tars) or any(map(kind_of, folder.names))
-        yield from read_media_files(folder, locator, others, lambda name: name not in own)  # noqa: B023
-    if not found_any:
-        yield from _read_tables(location, locator, others)
-
-
-def _read_metadata(folder: Folder, name: str, locator: Locator, listed: set[int]) -> Found:
-    for found in read_file(folder.blob(name, locator), locator.options):
-        if isinstance(found, Sample):
-            listed.update(hash(blob.location) for blob in blobs_of(found))
-            named_by_path = any(isinstance(part, Media) and part.name == found.id for part in found.parts)
-            found = replace(found, id=folder.prefix + found.id) if named_by_path else found
-        yield found
-
-
-def _read_tables(location: str, locator: Locator, others: Counter[str]) -> Found:
-    """A folder with no media of its own is a folder of manifests. JSON there is as often a config, so it is left."""
-    for folder in walk(location, locator):
-        for name in folder.names:
-            suffix = table_suffix(name)
-            if suffix and (suffix != "json" or locator.options.format) and not name.endswith("_stats.json"):
-                others[os.path.splitext(name)[1].lower()] -= 1
-                yield from read_file(folder.blob(name, locator), locator.options)
-
-
-def _read_glob(pattern: str, locator: Locator, others: Counter[str]) -> Found:
-    steps = pattern.split("/")
-    fixed = next(index for index, step in enumerate(steps) if _WILDCARD.search(step))
-    base, rest = "/".join(steps[:fixed]) or "/", steps[fixed:]
-    matched = False
-    for folder in walk(base, locator, functools.partial(_may_match, pattern=rest)) if _stat(base) else ():
-        names = {name for name in folder.names if _matches((folder.prefix + name).split("/"), rest)}
-        matched = matched or bool(names)
-        # A pattern that ends in a wildcard takes what a folder would; only one that asks for manifests gets them.
-        packed = {name for name in names if is_tar(name) or (table_suffix(name) and table_suffix(rest[-1]))}
-        for name in sorted(packed):
-            yield from read_file(folder.blob(name, locator), locator.options)
-        yield from read_media_files(folder, locator, others, (names - packed).__contains__)
-    if not matched:
-        raise UsageError(f"nothing matches {pattern}")
-
-
-def _may_match(prefix: str, pattern: list[str]) -> bool:
-    return "**" in pattern or all(map(fnmatch.fnmatch, prefix.lower().split("/")[:-1], map(str.lower, pattern)))
-
-
-def _matches(steps: list[str], pattern: list[str]) -> bool:
-    """A pattern that matches a folder matches everything in it."""
-    if not pattern or not steps:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(steps, pattern[1:]) or _matches(steps[1:], pattern)
-    return fnmatch.fnmatch(steps[0].lower(), pattern[0].lower()) and _matches(steps[1:], pattern[1:])
+def _extension(name: str) -> str:
+    return os.path.splitext(name)[1].lower() or "no extension"

@@ -1,27 +1,41 @@
-"""Files that hold media are listed by workers, which return samples that only point at the bytes."""
+"""Listings: stretches of a source that a worker reads, returning samples that only point at the media's bytes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from patchweave.samples import Blob, Sample
+from patchweave.samples import Sample
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Listing:
-    read: Callable[[], Iterator[Sample]]  # picklable
-    size_bytes: int
+    read: Callable[[], Iterable[Sample]]  # picklable
+    size_bytes: int = 0  # of the media packed in it
+    container: str = ""
+    text_bytes: int = 0  # of its records, roughly
+
+
+Found = Iterator[Sample | Listing]
 
 
 def read_listing(_job: Any, listing: Listing) -> list[Sample]:
-    """As a worker's task."""
+    """Read a listing, as a worker's task."""
     return list(listing.read())
 
 
-def with_blobs(value: Any, path: tuple[str | int, ...], as_blob: Callable[[Any, Any], Blob | None]) -> Any:
-    """A record with each embedded file replaced by a reference to it."""
-    if isinstance(value, dict):
-        return {key: with_blobs(inner, (*path, key), as_blob) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [with_blobs(inner, (*path, index), as_blob) for index, inner in enumerate(value)]
-    return as_blob(path, value) or value
+def samples_of(found: Iterable[Sample | Listing]) -> Iterator[Sample]:
+    """Read every listing in this process."""
+    for entry in found:
+        yield from entry.read() if isinstance(entry, Listing) else (entry,)
+
+
+def changed(entry: Sample | Listing, change: Callable[[Sample], Sample]) -> Sample | Listing:
+    """Apply a picklable function to a sample now, or to a listing's samples when they are read."""
+    if isinstance(entry, Sample):
+        return change(entry)
+    return dataclasses.replace(entry, read=functools.partial(_read_changed, entry.read, change))
+
+
+def _read_changed(read: Callable[[], Iterable[Sample]], change: Callable[[Sample], Sample]) -> Iterator[Sample]:
+    return map(change, read())

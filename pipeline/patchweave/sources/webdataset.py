@@ -1,113 +1,175 @@
-"""WebDataset tars: consecutive members with one key are a sample."""
+"""WebDataset tars: the members that share a key are one record."""
 
 import functools
 import gzip
-import itertools
 import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from patchweave.config.settings import SourceSettings
+from patchweave.config.settings import Settings
 from patchweave.errors import Rejection, SampleError, StorageError
-from patchweave.samples import Blob, Media, Sample, printable, rejected
-from patchweave.sources.captions import caption_sample, refuse_failed_download
-from patchweave.sources.fields import lowered
-from patchweave.sources.listing import Listing, with_blobs
+from patchweave.samples import Blob, Sample, blobs_of, printable, rejected
+from patchweave.sources.fields import Fields, plain
+from patchweave.sources.formats.dialects import is_conversation
+from patchweave.sources.listing import Found, Listing
 from patchweave.sources.locate import Locator
-from patchweave.sources.names import is_hidden, kind_of
-from patchweave.sources.records import format_of, samples_from
-from patchweave.sources.text_files import NOT_TEXT, UNDECODED, parse_json
+from patchweave.sources.names import is_gzipped, is_hidden, kind_of, public_name
+from patchweave.sources.records import samples_from
+from patchweave.sources.tar_files import Member, tar_members
+from patchweave.sources.text_files import decode_caption, too_long
+from patchweave.sources.values import parse_json
 from patchweave.storage.streams import open_stream
 
-_CAPTION_FIELDS = ("txt", "text", "caption", "caption.txt")
-
-Member = tuple[str, str, Blob, bytes | None]  # key, field, place, and the content of a caption or JSON member
-
-
-def read_tar(file: Blob, options: SourceSettings) -> Listing:
-    return Listing(functools.partial(_samples, file, options), file.size)
+_CAPTIONS = ("txt", "text", "caption")
+_NOT_A_FILE = Rejection("unsupported", "it is a symbolic link or a sparse file; make the tar with --dereference")
 
 
-def _samples(file: Blob, options: SourceSettings) -> Iterator[Sample]:
-    last = "its start"
+class _File(NamedTuple):
+    name: str
+    blob: Blob
+    value: Any  # text, parsed JSON or a SampleError; for a member that is not read, its size
+
+
+def read_tar(file: Blob, settings: Settings) -> Found:
+    yield Listing(functools.partial(_samples, file, settings), file.size)
+
+
+def _samples(tar: Blob, settings: Settings) -> Iterator[Sample]:
+    locator = Locator(tar.location.rpartition("/")[0], settings)
+    groups, problem = _read_groups(tar, locator)
+    records = [record for key, files in groups for record in _split_at_dots(key, files)]
+    # In the order of their media, which is how a compressed tar can be read.
+    records.sort(key=lambda record: next((f for f in record[1] if kind_of(f.name)), record[1][0]).blob.offset or 0)
+    for key, files in records:
+        yield from _read_record(f"{tar.name}, sample {public_name(key)}", key, files, locator)
+    if problem:
+        yield rejected(tar.name, tar.name, problem)
+
+
+def _read_groups(tar: Blob, locator: Locator) -> tuple[list[tuple[str, list[_File]]], Rejection | None]:
+    """Group the members by their names up to the first dot. They need not be neighbours, as `tar` does not sort."""
+    groups: list[tuple[str, list[_File]]] = []
+    latest: dict[str, list[_File]] = {}
+    files: list[_File] = []
     try:
-        for key, members in itertools.groupby(_members(file, options), key=lambda member: member[0]):
-            yield from _sample(file, key, list(members), options)
-            last = f"sample {key}"
-    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        problem = f"{file.name}: the tar is truncated or damaged after {last} ({error}); download it again"
-        yield Sample(file.name, file.name, problem=Rejection("damaged", printable(problem)))
+        with open_stream(tar.location, tar.size) as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if is_gzipped(tar.name) else raw
+            for member in tar_members(stream):
+                name = printable(member.name).removeprefix("./")
+                if any(is_hidden(step) and step not in (".", "..") for step in name.split("/")):
+                    continue
+                folder, slash, base = name.rpartition("/")
+                key = folder + slash + base.partition(".")[0]
+                known = latest.get(key)
+                if known is None or (known is not files and any(file.name == name for file in known)):
+                    groups.append((key, known := []))
+                files = latest[key] = known
+                files.append(_read_member(tar, member._replace(name=name), stream, locator))
+    except (tarfile.ReadError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        whole = [group for group in groups if group[1] is not files]
+        last = f"sample {public_name(whole[-1][0])}" if whole else "its start"
+        return whole, Rejection("damaged", f"the tar is truncated or damaged after {last} ({error}); download it again")
+    except (FileNotFoundError, PermissionError) as error:
+        return [], Rejection("unreadable", f"cannot open it: {error.strerror}")
     except OSError as error:
-        raise StorageError(f"cannot read {file.location}: {error}") from None
+        raise StorageError(f"cannot read {tar.location}: {error}") from None
+    return groups, None
 
 
-def _members(file: Blob, options: SourceSettings) -> Iterator[Member]:
-    mode: Any = "r:gz" if file.name.lower().endswith("gz") else "r:"
-    with open_stream(file.location, file.size) as stream, tarfile.open(fileobj=stream, mode=mode) as archive:
-        source: Any = archive.fileobj
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # tarfile would remember every header
-            name = printable(member.name).removeprefix("./")
-            folder, slash, base = name.rpartition("/")
-            if not member.isfile() or any(map(is_hidden, name.split("/"))):
-                continue
-            stem, _, field = base.partition(".")
-            content = None
-            if field.lower() in (*_CAPTION_FIELDS, "json") and member.size <= options.max_record_bytes:
-                source.seek(member.offset_data)
-                content = source.read(member.size)
-            blob = Blob(f"{file.name}/{name}", file.location, member.size, file.modified_ns, member.offset_data)
-            yield folder + slash + stem, field.lower(), blob, content
-        # tarfile stops without complaint at a broken header or a cut between members.
-        source.seek(archive.offset)
-        if source.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError("no end marker")
-
-
-def _sample(file: Blob, key: str, members: list[Member], options: SourceSettings) -> list[Sample]:
-    origin = f"{file.name}, sample {key}"
-    blobs = {field: blob for _, field, blob, _ in members}
-    contents = {field: content for _, field, _, content in members if field in (*_CAPTION_FIELDS, "json")}
+def _read_member(tar: Blob, member: Member, stream: IO[bytes], locator: Locator) -> _File:
+    name, offset, size = member
+    blob = replace(tar, name=f"{tar.name}/{public_name(name)}", size=size, offset=offset)
+    suffix, settings = name.rpartition(".")[2].lower(), locator.settings
+    if offset is None:
+        return _File(name, Blob(blob.name, problem=_NOT_A_FILE), SampleError(*_NOT_A_FILE.at(blob.name)))
+    if kind := kind_of(name):
+        # A compressed member has to be unpacked before its header can be read, so its limit is applied here.
+        limit = settings.max_image_bytes if kind == "image" else settings.max_video_bytes
+        if size > limit and is_gzipped(tar.name):
+            blob = replace(
+                blob, problem=Rejection("limit", f"its {size:,} bytes are past max_{kind}_bytes ({limit:,})")
+            )
+        return _File(name, blob, size)
+    if suffix not in (*_CAPTIONS, "json", "cls") and suffix not in map(
+        plain, (*locator.keep, settings.text_column or "")
+    ):
+        return _File(name, blob, size)
+    if size > settings.max_record_bytes:
+        return _File(name, blob, too_long("a member", settings.max_record_bytes))
+    stream.seek(offset)
+    data = stream.read(size)
     try:
-        if len(blobs) < len(members):
-            raise SampleError("record", "two members have the same name")
-        if None in contents.values():
-            raise SampleError("limit", f"a member is longer than max_record_bytes ({options.max_record_bytes:,})")
-        record = parse_json(contents.get("json") or b"{}")
-        if isinstance(record, SampleError):
-            raise record
-        fields = lowered(record, "the JSON") if isinstance(record, dict) else {}
-        refuse_failed_download(fields)
-        if format_of(fields) not in ("table", "webvid"):
-            beside = blobs | {blob.name.rpartition("/")[2]: blob for blob in blobs.values()}
-            locator = Locator(file.location.rpartition("/")[0], options, beside)
-            return samples_from(origin, with_blobs(record, (), functools.partial(_base64, blobs["json"])), locator, key)
-        media = [Media(kind, blob.name, (blob,)) for blob in blobs.values() if (kind := kind_of(blob.name))]
-        if not media:
-            raise SampleError("missing", f"it has no image or video, only {', '.join(blobs)}")
-        caption = _caption(contents, fields, options)
-        return [replace(caption_sample(media, caption, str(fields.get("url") or "")), id=key, origin=origin)]
-    except RecursionError:
-        return [rejected(key, origin, Rejection("limit", "it is nested too deeply"))]
+        if suffix != "json":
+            text = decode_caption(data, settings.encoding)
+            return _File(name, blob, int(text) if suffix == "cls" and text.strip().isdecimal() and size < 19 else text)
+        value = parse_json(data or b"{}")
     except SampleError as error:
-        return [rejected(key, origin, error.rejection)]
+        return _File(name, blob, error)
+    return _File(name, blob, _with_references(value, blob, ()) if b"base64" in data else value)
 
 
-def _caption(contents: dict[str, bytes | None], fields: dict[str, Any], options: SourceSettings) -> str | None:
-    member = next((contents[field] for field in _CAPTION_FIELDS if field in contents), None)
-    if options.text_column or member is None:
-        names = [options.text_column.lower()] if options.text_column else ["caption", "text"]
-        caption = next((fields[name] for name in names if isinstance(fields.get(name), str)), None)
-    else:
-        caption = member.decode(options.encoding, "surrogateescape")
-    if caption and UNDECODED.search(caption):
-        raise SampleError("record", f"its caption {NOT_TEXT}")
-    return caption
+def _with_references(value: Any, member: Blob, path: tuple[str | int, ...]) -> Any:
+    """Replace each file that a JSON member holds as base64 by the way to it, so that listings stay small."""
+    if isinstance(value, dict):
+        return {key: _with_references(inner, member, (*path, key)) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_references(inner, member, (*path, index)) for index, inner in enumerate(value)]
+    is_file = (
+        isinstance(value, str) and value and path and (path[-1] == "image_base64" or value.startswith("data:image/"))
+    )
+    return replace(member, inner=path) if is_file else value
 
 
-def _base64(member: Blob, path: tuple[str | int, ...], value: Any) -> Blob | None:
-    embedded = isinstance(value, str) and value and (path[-1] == "image_base64" or value.startswith("data:image/"))
-    return replace(member, inner=path) if embedded else None
+def _split_at_dots(key: str, files: list[_File]) -> list[tuple[str, list[_File]]]:
+    """Tell `scan.01.png` with `scan.01.txt`, whose key has a dot, from `12.0.jpg` and `12.1.jpg` with `12.txt`."""
+    stems = {file.name.rpartition(".")[0] for file in files if kind_of(file.name)}
+    if stems <= {key}:
+        return [(key, files)]
+    owners = [_longest_stem(file.name, stems) for file in files]
+    texts = {
+        owner for owner, file in zip(owners, files, strict=True) if file.name.lower().endswith((*_CAPTIONS, "json"))
+    }
+    if "" in texts or texts <= {key}:
+        return [(key, files)]
+    records: dict[str, list[_File]] = {}
+    for owner, file in zip(owners, files, strict=True):
+        records.setdefault(owner or key, []).append(file)
+    return list(records.items())
+
+
+def _longest_stem(name: str, stems: set[str]) -> str:
+    while name and name not in stems:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _read_record(origin: str, key: str, files: list[_File], locator: Locator) -> list[Sample]:
+    by_field = {file.name[len(key) + 1 :].lower(): file for file in files}
+    locator.members = {
+        name: file.blob for field, file in by_field.items() for name in (field, file.name, file.name.rpartition("/")[2])
+    }
+    values = {field: file.value for field, file in by_field.items() if not kind_of(file.name)}
+    record = next((value for value in values.values() if isinstance(value, SampleError)), None)
+    if len(by_field) < len(files):
+        record = SampleError("record", "two members have the same name")
+    first, *rest = samples_from(origin, record or _as_record(values, locator), locator, key)
+    shown = {blob.offset for sample in (first, *rest) for blob in blobs_of(sample)}
+    unshown = [field for field, file in by_field.items() if kind_of(file.name) and file.blob.offset not in shown]
+    return [first if first.problem else replace(first, unused_fields=(*first.unused_fields, *unshown)), *rest]
+
+
+def _as_record(members: dict[str, Any], locator: Locator) -> dict[str, Any]:
+    """Make one record of a JSON member's fields and the other members that are not media."""
+    name = "json" if "json" in members else next((name for name in members if name.endswith(".json")), "")
+    content = members.pop(name, {})
+    if not isinstance(content, dict):
+        first = content[0] if isinstance(content, list) and content else content
+        is_turn = isinstance(first, dict) and (Fields(first).first("role", "from") or is_conversation(Fields(first)))
+        content = {"conversations" if is_turn else "caption" if isinstance(first, str) else name: content}
+    captions = (name for name in members if name in _CAPTIONS or name == "caption.txt" or kind_of(f".{name[:-4]}"))
+    if not locator.settings.text_column and "txt" not in members and (caption := next(captions, None)):
+        members["txt"] = members.pop(caption)
+    return content | members

@@ -19,7 +19,6 @@ from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
 from patchweave.samples import Media, Sample, Text, blobs_of, printable
 from patchweave.sources.discover import read_sources
-from patchweave.sources.downloads import join_downloads
 from patchweave.sources.listing import Listing, read_listing
 from patchweave.state.units import Cut, cut_units
 
@@ -73,19 +72,9 @@ class Inventory:
         self, sources: Sequence[str], pool: Workers, settle_seconds: float, on_count: Callable[[int], None]
     ) -> None:
         """Inputs with a file modified in the last `settle_seconds` are noted, but not pending."""
-
-        def expand(found: Iterable[Sample | Listing]) -> Iterator[Sample]:
-            return (sample for _, sample in _listed(((0, entry) for entry in found), pool))
-
-        def tagged() -> Iterator[tuple[int, Sample | Listing]]:
-            for place, found in read_sources(sources, self._options, self._others):
-                home = _hash(os.fsencode(place))
-                self.homes.add(home)
-                yield from ((home, entry) for entry in found)
-
-        for_homes, for_samples = itertools.tee(_listed(tagged(), pool))
-        samples = join_downloads((sample for _, sample in for_samples), self._options, expand)
-        for (home, _), sample in zip(for_homes, samples, strict=True):
+        self.homes.update(_hash(os.fsencode(source)) for source in sources)
+        for _, sample in _listed(((0, entry) for entry in read_sources(sources, self._settings, self._others)), pool):
+            home = _hash(os.fsencode(sample.source))
             ages = (time.time() - blob.modified_ns / 1e9 for blob in blobs_of(sample))
             self._add(sample, home, bool(settle_seconds) and any(abs(age) < settle_seconds for age in ages))
             if self.size % 5000 == 0:
