@@ -26,7 +26,7 @@ services:
     # Only the S3 port checks keys, so the others stay inside the container.
     command: >-
       server -dir=/data -ip=127.0.0.1 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
-      -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=0
+      -master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=1024 -volume.max=0
     environment: *keys
     ports: ["127.0.0.1:8333:8333"]
     volumes: ["store:/data"]

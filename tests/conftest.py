@@ -41,3 +41,12 @@ def ray_sized_photos(tmp_path_factory):
     for index in range(8, 6500):
         os.link(originals[index % 8], folder / f"{index:04}.jpg")
     return folder
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """An S3 server. There is one for the whole run, since a process keeps its clients."""
+    from services import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("store")) as service:
+        yield service

@@ -75,7 +75,7 @@ def receipts(output):
 
 
 def workers_of(process):
-    return descendants(process, "ray::") + descendants(process, "executors.processes")
+    return [one for word in ("ray::run_call", "ray::IDLE", "executors.processes") for one in descendants(process, word)]
 
 
 @both_executors

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,10 +50,12 @@ class Child:
     def stop(self, patience_seconds: float = 0) -> int:
         """Ask the child to end, kill it if it takes longer than that, and return its exit status."""
         assert self._process.stdin
-        self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience_seconds)
-        self._process.kill()
+        if not self._process.stdin.closed:
+            self._process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience_seconds)
+            with contextlib.suppress(OSError):  # the whole group, since a child that was killed leaves its own behind
+                os.killpg(self._process.pid, signal.SIGKILL)
         return self._process.wait()
 
     def close(self) -> None:

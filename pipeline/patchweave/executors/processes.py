@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from patchweave import watchdog
 from patchweave.executors.child import Child, connect_to_parent
@@ -45,6 +46,7 @@ class ProcessExecutor:
         self._workers: set[WorkerProcess] = set()
         self._idle: list[WorkerProcess] = []
         self._is_closed = False
+        self._gpu: ProcessExecutor | None = None
 
     def warm_up(self, count: int) -> None:
         """Start workers ahead of their first call, up to `count` in all."""
@@ -53,12 +55,17 @@ class ProcessExecutor:
             self._idle.insert(0, worker)
 
     def submit(self, call: Call) -> Future[Outcome]:
+        if call.wants_gpu and os.path.exists("/dev/nvidiactl"):  # one child, since each would load its own model there
+            self._gpu = self._gpu or ProcessExecutor(1, self._preload)
+            return self._gpu.submit(replace(call, wants_gpu=False))
         return self._threads.submit(self._run, call)
 
     def check_paths(self, paths: tuple[str, ...]) -> None:
         """Children see what the driver sees."""
 
     def close(self) -> None:
+        if self._gpu:
+            self._gpu.close()
         with self._lock:
             self._is_closed = True
             for worker in self._workers:

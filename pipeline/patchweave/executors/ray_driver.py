@@ -1,71 +1,34 @@
-"""The process that starts or joins Ray, and carries out the requests of `RayExecutor`."""
+"""The process that is Ray's driver, and carries out the requests of `RayExecutor`."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
-import logging
 import os
-import shutil
 from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from patchweave.errors import PatchweaveError
+from patchweave.executors import ray_start
 from patchweave.executors.child import connect_to_parent
 from patchweave.executors.ray_executor import RaySettings
+from patchweave.executors.ray_gpus import GpuActors
 from patchweave.executors.ray_node import Node, code_version, run_call
 from patchweave.executors.tasks import Call, Death, Outcome
 
-# Ray would restart a worker after each GPU task, and retry memory kills for ever.
-_run_call = ray.remote(max_calls=0, max_retries=0)(run_call)
+# Ray would retry memory kills for ever.
+_run_call = ray.remote(max_retries=0)(run_call)
 
 
 def main() -> None:
     folder = os.environ["PATCHWEAVE_RAY_FOLDER"]
-    parent = connect_to_parent(lambda: _clean_up(folder))
+    parent = connect_to_parent(lambda: ray_start.clean_up(folder))
     os.chdir(folder)  # Ray puts its driver's working folder on every worker's module path
     asyncio.run(_Driver(parent, parent.recv()).serve())
-
-
-def _clean_up(folder: str) -> None:
-    """Kill whatever Ray has started. A graceful exit takes over a second, and saves nothing that we need."""
-    while alive := [process for process in psutil.Process().children(recursive=True) if _is_running(process)]:
-        for process in reversed(alive):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def _start_local(settings: RaySettings) -> None:
-    # A head asks cloud metadata addresses who the host is, even with usage statistics off, unless it finds this file.
-    os.environ["HOME"] = os.getcwd()
-    Path("ray_bootstrap_config.yaml").write_text("{}")
-    ray.init(
-        "local",
-        num_cpus=settings.cpus,
-        num_gpus=None if settings.wants_gpu else 0,
-        resources={"TPU": 0},  # Ray asks a cloud metadata address about any TPU that it finds
-        object_store_memory=2**28,
-        include_dashboard=False,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-    )
-
-
-def _join(address: str) -> None:
-    ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
 
 
 class _Driver:
@@ -73,7 +36,8 @@ class _Driver:
         self._parent, self._settings = parent, settings
         self._is_local = settings.address == "local"
         self._node = Node(code_version(), (), settings.preload, str(Path.home()) if self._is_local else None)
-        self._resources: dict[str, float] = {}
+        self._cpus, self._gpus = 0, GpuActors()
+        self._uses_gpus = self._is_crowded_out = False
 
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -95,26 +59,47 @@ class _Driver:
             value = error
         except Exception as error:  # Ray raises many types for an address, a token or a version that is wrong
             what = "Ray failed" if self._is_local else f"cannot use the Ray cluster at {self._settings.address}"
-            value = PatchweaveError(f"{what}: {error or repr(error)}")
+            value = PatchweaveError(f"{what}: {str(error) or repr(error)}")
         self._send(number, value)
 
     def _send(self, number: int | None, value: Any) -> None:
-        self._parent.send((number, value, int(self._resources.get("CPU", 0))))
+        self._parent.send((number, value, self._cpus))
 
     async def _start(self) -> None:
         if self._is_local:
-            _start_local(self._settings)
+            ray_start.start_local(os.getcwd(), self._settings.cpus, self._settings.wants_gpu)
         else:
-            _join(self._settings.address)
-        self._resources = ray.cluster_resources()
+            ray_start.join(self._settings.address)
+            self._is_crowded_out = not ray.available_resources().get("CPU")
+        self._read_resources()
 
     async def _follow_resources(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._resources = ray.cluster_resources()
-            if self._is_local and not self._resources:
+            self._read_resources()
+            if self._is_local and not self._cpus:
                 raise PatchweaveError("Ray stopped unexpectedly: its node has died")
-            self._send(None, None)
+            self._send(None, self._shortage())
+
+    def _read_resources(self) -> None:
+        resources = ray.cluster_resources()
+        self._cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+        self._uses_gpus |= gpus > 0
+        if self._settings.wants_gpu:
+            needs_more = not self._is_local and (gpus == 0 or self._gpus.waiting_calls > 0)
+            self._gpus.grow_to(gpus + needs_more)
+
+    def _shortage(self) -> str | None:
+        """Say what the cluster lacks, if anything."""
+        if not self._cpus:
+            return "waiting for the cluster to add a worker with CPUs; it has none"
+        if self._is_crowded_out:
+            return "waiting for a free CPU; the cluster had none when this job began"
+        if self._gpus.waiting_calls and not self._gpus:
+            return "waiting for a free GPU"
+        if self._settings.wants_gpu and not (self._uses_gpus or self._is_local):
+            return "the cluster has no GPU, so the encoder runs on CPUs until it gains one"
+        return None
 
     async def _check_nodes(self, paths: tuple[str, ...]) -> None:
         """Check the nodes that are there now, so that a fault shows before work starts."""
@@ -125,9 +110,15 @@ class _Driver:
         await asyncio.gather(*map(_outcome, checks))
 
     async def _run(self, call: Call, job: Any) -> Outcome:
-        on_gpu = call.wants_gpu and self._resources.get("GPU")
-        remote = _run_call.options(num_gpus=1, num_cpus=0) if on_gpu else _run_call
-        return await _outcome(remote.remote(self._node, call, job))
+        if call.wants_gpu and self._uses_gpus:
+            async with self._gpus.least_busy() as actor:
+                outcome = await _outcome(actor.run.remote(self._node, call, job))
+                if isinstance(outcome, Death):
+                    self._gpus.drop(actor)
+        else:
+            outcome = await _outcome(_run_call.remote(self._node, call, job))
+        self._is_crowded_out = False
+        return outcome
 
 
 async def _outcome(reference: Awaitable[Outcome]) -> Outcome:

@@ -6,6 +6,7 @@ imported, a Ray that the calling program uses is never touched, and whatever kil
 
 import contextlib
 import itertools
+import logging
 import secrets
 import shutil
 import tempfile
@@ -28,6 +29,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",  # inside a Ray job, this would hold that job's runtime environment
 }
+_log = logging.getLogger(__name__)
 
 
 class RaySettings(NamedTuple):
@@ -82,7 +84,8 @@ class RayExecutor:
         return reply
 
     def _listen(self) -> None:
-        value = None
+        """Take replies until Ray fails or is closed. One without a number says what the cluster lacks."""
+        value = shortage = None
         with contextlib.suppress(EOFError, OSError):
             while True:
                 number, value, self.count = self._child.connection.recv()
@@ -90,6 +93,11 @@ class RayExecutor:
                     break
                 if number is not None:
                     self._replies.pop(number).set_result(value)
+                elif value != shortage:
+                    shortage = value
+                    _log.log(
+                        logging.WARNING if value else logging.INFO, "%s", value or "the cluster has workers for us"
+                    )
         if not isinstance(value, PatchweaveError):
             value = PatchweaveError(f"Ray stopped unexpectedly. {self._child.last_words()}")
         with self._lock:

@@ -61,3 +61,13 @@ def run_call(node: Node, call: Call | None = None, job: bytes = b"") -> Outcome:
             return worker.run(call)
     prepare_worker(node.preload)
     return execute(call)
+
+
+class GpuWorker:
+    """The actor that holds one GPU."""
+
+    def ready(self) -> None:
+        """Return once Ray has placed the actor."""
+
+    def run(self, node: Node, call: Call, job: bytes) -> Outcome:
+        return run_call(node, call, job)

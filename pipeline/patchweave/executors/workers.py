@@ -23,6 +23,7 @@ from patchweave.executors.retries import task_to_retry
 from patchweave.executors.tasks import Call, Death, Outcome, Task
 
 _RAY_WORTH_SECONDS = 60
+_TASKS_FOR_AN_EMPTY_CLUSTER = 64
 _POLL_SECONDS = 0.02
 _log = logging.getLogger(__name__)
 
@@ -168,8 +169,11 @@ class Workers:
                 yield early.pop(id(order.popleft()))
 
     def _room(self) -> int:
-        """Two tasks for each worker, so that none waits for the driver. On a cluster, `workers` is a cap instead."""
-        return (self.name == "cluster" and self._settings.workers) or 2 * self.count
+        """Return how many tasks to keep in flight: two for each worker, so that none waits for the driver."""
+        if self.name != "cluster":
+            return 2 * self.count
+        # Queued tasks are what an autoscaler answers. Unlike a standing request, they go away if we are killed.
+        return self._settings.workers or 2 * self._executor.count or _TASKS_FOR_AN_EMPTY_CLUSTER
 
 
 def _drain(ended: queue.SimpleQueue[Future[Outcome]], patience_seconds: float) -> Iterator[Future[Outcome]]:

@@ -1,1 +1,1 @@
-"""Local folders and S3 behind one set of functions."""
+"""Local folders and object stores behind one set of functions."""

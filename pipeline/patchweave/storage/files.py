@@ -1,64 +1,62 @@
-"""Listing, reading and durably writing locations: absolute paths and s3:// addresses."""
+"""Listing, reading and durably writing locations: absolute paths and addresses in object stores."""
 
 import contextlib
 import os
+import re
 import stat as modes
 import tempfile
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import cast
 
 from patchweave.errors import StorageError, UsageError
+from patchweave.storage.entry import AbsentError
+from patchweave.storage.entry import Entry as Entry
 
-
-class Entry(NamedTuple):
-    is_folder: bool
-    size: int
-    modified_ns: int
-    is_file: bool  # a pipe or device is neither
+_REMOTE = ("s3://", "az://")
 
 
 def is_remote(location: str) -> bool:
-    return location.startswith("s3://")
+    return location.startswith(_REMOTE)
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
+    """Return the one spelling of a location that the other functions take."""
     text = os.fspath(location)
-    if is_remote(text):
-        if "@" in text.split("/")[2]:
-            raise UsageError("an s3:// address must not hold keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-        return text.rstrip("/")
-    if text.startswith(("http://", "https://", "gs://", "hf://")):
-        raise UsageError("only local paths and s3:// addresses are supported; download the files first")
-    return os.path.abspath(os.path.expanduser(text))
+    # pathlib turns an address's two slashes into one, and a folder named `s3:` is never what was meant.
+    if not (address := re.match(r"([a-z][a-z\d+.-]+)://?(.*)", text, re.IGNORECASE | re.DOTALL)):
+        return os.path.abspath(os.path.expanduser(text))
+    scheme, rest = f"{address[1].lower()}://", address[2].rstrip("/")
+    if scheme not in _REMOTE:
+        raise UsageError(f"{scheme} addresses are not supported; give a local path, or an s3:// or az:// address")
+    if "@" in (bucket := rest.partition("/")[0]):
+        raise UsageError(f"an {scheme} address must not hold keys; they come from the environment")
+    if not bucket:
+        raise UsageError(f"an {scheme} address starts with a bucket, as in {scheme}bucket/folder")
+    return scheme + rest
 
 
-def _s3() -> ModuleType:
-    from patchweave.storage import s3  # loading the AWS SDK would slow every local command
+def _objects() -> ModuleType:
+    from patchweave.storage import objects  # loading the object stores' clients would slow every local command
 
-    return s3
-
-
-def _from_s3(info: Any) -> Entry:
-    # Listings and HEAD requests agree only on whole seconds.
-    return Entry(not info.is_file, info.size or 0, (info.mtime_ns or 0) // 10**9 * 10**9, info.is_file)
+    return objects
 
 
 def stat(location: str) -> Entry | None:
-    """None if nothing is there."""
-    if is_remote(location):
-        info = _s3().stat(location)
-        return None if info.type.name == "NotFound" else _from_s3(info)
+    """Describe what is at a location, or return None if nothing is."""
     try:
+        if is_remote(location):
+            return cast(Entry | None, _objects().stat(location))
         found = os.stat(location)
-    except (FileNotFoundError, NotADirectoryError):
+    except (AbsentError, FileNotFoundError, NotADirectoryError):
         return None
     return Entry(modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns, modes.S_ISREG(found.st_mode))
 
 
 def list_names(folder: str) -> list[str]:
-    """Sorted, and empty for a folder that does not exist."""
+    """Return the sorted names in a folder, or none if it does not exist."""
     if is_remote(folder):
         return sorted(list_remote(folder))
     try:
@@ -74,27 +72,35 @@ def list_entries(folder: str) -> dict[str, Entry]:
 
 
 def list_remote(folder: str) -> dict[str, Entry]:
-    return {info.base_name: _from_s3(info) for info in _s3().list_folder(folder) if info.base_name}
+    with contextlib.suppress(AbsentError):
+        return cast(dict[str, Entry], _objects().list_folder(folder))
+    return {}
 
 
-def read_bytes(location: str, offset: int = 0, size: int | None = None) -> bytes:
+def read_bytes(location: str, offset: int = 0, size: int | None = None, etag: str | None = None) -> bytes:
+    """Read a whole file, or up to `size` bytes from `offset`. With `etag`, an object must still be that version."""
     if is_remote(location):
-        return bytes(_s3().read_range(location, offset, size))
+        return read_version(location, offset, size, etag)[0]
     with open(location, "rb", buffering=0) as file:
         return file.read() if size is None else os.pread(file.fileno(), size, offset)
 
 
-def download(location: str, path: str) -> None:
-    _s3().download(location, path)
+def read_version(location: str, offset: int, size: int | None, etag: str | None) -> tuple[bytes, Entry]:
+    """Read from an object as `read_bytes` does, and say which version the bytes came from."""
+    return cast(tuple[bytes, Entry], _objects().read(location, offset, size, etag))
+
+
+def download(location: str, path: str, etag: str | None = None) -> None:
+    _objects().download(location, path, etag)
 
 
 @contextlib.contextmanager
-def local_copy(location: str) -> Iterator[str]:
+def local_copy(location: str, etag: str | None = None) -> Iterator[str]:
     if not is_remote(location):
         yield location
         return
     with tempfile.NamedTemporaryFile(prefix="patchweave-") as file:
-        download(location, file.name)
+        download(location, file.name, etag)
         yield file.name
 
 
@@ -107,14 +113,14 @@ def writing_to(location: str) -> Iterator[None]:
 
 
 def staging_path(root: str) -> str:
-    """A new local path from which `publish` can move a file into `root`."""
+    """Return a new local path from which `publish` can move a file into `root`."""
     folder = tempfile.gettempdir() if is_remote(root) else f"{root}/state/staging"
     os.makedirs(folder, exist_ok=True)
     return f"{folder}/patchweave-{uuid.uuid4().hex}"
 
 
 def publish(staged: str, location: str) -> None:
-    """Readers see the whole file or none of it, also after a power cut."""
+    """Move a staged file into place, so that readers see all of it or none, also after a power cut."""
     with writing_to(location):
         if not is_remote(location):
             _sync(staged)
@@ -125,7 +131,7 @@ def publish(staged: str, location: str) -> None:
 def place(staged: str, location: str) -> None:
     """Move a staged file into place in one step. It survives a power cut only after `make_durable`."""
     if is_remote(location):
-        _s3().upload(staged, location)
+        _objects().write(location, Path(staged))
         os.remove(staged)
     else:
         move(staged, location)
@@ -140,6 +146,9 @@ def make_durable(location: str) -> None:
 
 
 def write_bytes(root: str, name: str, data: bytes) -> None:
+    if is_remote(root):
+        _objects().write(f"{root}/{name}", data)
+        return
     with writing_to(root):
         staged = staging_path(root)
         with open(staged, "wb") as file:
@@ -149,7 +158,7 @@ def write_bytes(root: str, name: str, data: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(location: str) -> Iterator[str]:
-    """A local path to write to. It takes the place of `location` only if the block succeeds."""
+    """Give a local path to write to. It takes the place of `location` only if the block succeeds."""
     folder = tempfile.gettempdir() if is_remote(location) else os.path.dirname(location)
     staged = f"{folder}/.patchweave-{uuid.uuid4().hex}"
     try:
@@ -164,7 +173,7 @@ def replacing(location: str) -> Iterator[str]:
 
 def move(location: str, target: str) -> None:
     if is_remote(location):
-        _s3().move(location, target)
+        _objects().move(location, target)
     else:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(location, target)
@@ -172,7 +181,7 @@ def move(location: str, target: str) -> None:
 
 def remove(location: str) -> None:
     if is_remote(location):
-        _s3().remove(location)
+        _objects().remove(location)
     else:
         with contextlib.suppress(FileNotFoundError):
             os.remove(location)

@@ -2,79 +2,96 @@
 
 import contextlib
 import fcntl
-import json
 import os
-import socket
-import threading
 import time
-import uuid
 from collections.abc import Iterator
+from typing import Protocol
 
 from patchweave.errors import PatchweaveError, StorageError
 from patchweave.storage import files
 
 LOCK = "state/lock"
-_LEASE_SECONDS = 120
 
 
-def exclusive(root: str) -> contextlib.AbstractContextManager[None]:
-    return _lease(root) if files.is_remote(root) else _file_lock(root)
+class Lock(Protocol):
+    def acquire(self) -> bool:
+        """Take the lock, unless another build has it."""
 
+    def is_taken(self) -> bool:
+        """Say whether any build has the lock, without writing anything."""
 
-def _busy(root: str, advice: str = "") -> PatchweaveError:
-    return PatchweaveError(f"another build is writing to {root}; wait for it or choose another output{advice}")
+    def check(self) -> None:
+        """Fail if we have lost the lock. This is cheap."""
 
+    def publish(self, name: str, data: bytes) -> None:
+        """Replace a file of the output in one step, which cannot happen once we have lost the lock."""
 
-@contextlib.contextmanager
-def _file_lock(root: str) -> Iterator[None]:
-    with files.writing_to(root):
-        os.makedirs(f"{root}/state", exist_ok=True)
-        descriptor = os.open(f"{root}/{LOCK}", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _busy(root) from None
-        yield
-    finally:
-        os.close(descriptor)
+    def release(self) -> None: ...
 
 
 @contextlib.contextmanager
-def _lease(root: str) -> Iterator[None]:
-    """pyarrow has no create-if-absent, so write a claim, wait out any rival's write, and see whose stands."""
-    location = f"{root}/{LOCK}"
-    if _is_held(location):
-        raise _busy(root, f". The lease of a killed build ends after {_LEASE_SECONDS} s")
-    claim = json.dumps({"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}).encode()
-    files.write_bytes(root, LOCK, claim)
-    time.sleep(1)
-    if files.read_bytes(location) != claim:
-        raise _busy(root)
-
-    done = threading.Event()
-
-    def renew() -> None:
-        while not done.wait(_LEASE_SECONDS / 6):
-            with contextlib.suppress(StorageError):  # the build's own writes report a lasting outage
-                files.write_bytes(root, LOCK, claim)
-
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
+def exclusive(root: str) -> Iterator[Lock]:
+    lock = _lock_of(root)
+    if not lock.acquire():
+        advice = ". The lock of a build that was killed lapses after two minutes" if files.is_remote(root) else ""
+        raise PatchweaveError(f"another build is writing to {root}; wait for it or choose another output{advice}")
     try:
-        yield
+        yield lock
     finally:
-        done.set()
-        renewer.join()
-        with contextlib.suppress(StorageError):
-            files.remove(location)
+        lock.release()
 
 
-def _is_held(location: str) -> bool:
-    import psutil
+def is_held(root: str) -> bool:
+    """Say whether a build is running. Asking writes nothing, and never keeps a build from starting."""
+    return _lock_of(root).is_taken()
 
-    entry = files.stat(location)
-    if entry is None or time.time() - entry.modified_ns / 1e9 > _LEASE_SECONDS:
+
+def _lock_of(root: str) -> Lock:
+    if not files.is_remote(root):
+        return _FileLock(root)
+    from patchweave.storage.lease import Lease  # loading the object stores' clients would slow every local command
+
+    return Lease(root, LOCK)
+
+
+class _FileLock:
+    """The kernel frees it when its holder dies. It is lost only if someone deletes the file."""
+
+    def __init__(self, root: str) -> None:
+        self._root, self._path = root, f"{root}/{LOCK}"
+
+    def acquire(self) -> bool:
+        with files.writing_to(self._root):
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        while not _try_flock(self._descriptor, fcntl.LOCK_EX):
+            if self.is_taken():
+                self.release()
+                return False
+            time.sleep(0.001)  # only a reader, which holds a shared lock for a moment to look
+        return True
+
+    def is_taken(self) -> bool:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(self._path, "rb") as file:
+            return not _try_flock(file.fileno(), fcntl.LOCK_SH)
         return False
-    holder = json.loads(files.read_bytes(location))
-    return bool(holder["host"] != socket.gethostname() or psutil.pid_exists(holder["pid"]))
+
+    def check(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):
+                return
+        raise StorageError(f"this build has lost its lock, since {self._path} was deleted, so it stops here")
+
+    def publish(self, name: str, data: bytes) -> None:
+        self.check()
+        files.write_bytes(self._root, name, data)
+
+    def release(self) -> None:
+        os.close(self._descriptor)
+
+
+def _try_flock(descriptor: int, kind: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        return True
+    return False

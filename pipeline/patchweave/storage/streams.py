@@ -12,8 +12,8 @@ _REMOTE_BUFFER_BYTES = 2**20
 
 
 class _Range(io.RawIOBase):
-    def __init__(self, location: str, offset: int, size: int) -> None:
-        self._location, self._offset, self._size = location, offset, size
+    def __init__(self, location: str, offset: int, size: int, etag: str | None) -> None:
+        self._location, self._offset, self._size, self._etag = location, offset, size, etag
         self._position = 0
         self.failure: StorageError | None = None
 
@@ -40,22 +40,30 @@ class _Range(io.RawIOBase):
         if size <= 0 or self.failure:
             return b""
         try:
-            data = files.read_bytes(self._location, self._offset + self._position, size)
+            data = self._read(self._offset + self._position, size)
         except StorageError as error:
             self.failure = error
             return b""
         self._position += len(data)
         return data
 
+    def _read(self, offset: int, size: int) -> bytes:
+        if not files.is_remote(self._location):
+            return files.read_bytes(self._location, offset, size)
+        data, entry = files.read_version(self._location, offset, size, self._etag)
+        self._etag = entry.etag  # so that every later read is of the same version
+        return data
+
 
 @contextlib.contextmanager
-def open_stream(location: str, size: int, offset: int | None = None) -> Iterator[IO[bytes]]:
+def open_stream(location: str, size: int, offset: int | None = None, etag: str | None = None) -> Iterator[IO[bytes]]:
+    """Open `size` bytes from `offset`, or a whole file of that size. It fails if an object is replaced meanwhile."""
     remote = files.is_remote(location)
     if offset is None and not remote:
         with open(location, "rb") as file:
             yield file
         return
-    source = _Range(location, offset or 0, size)
+    source = _Range(location, offset or 0, size, etag)
     try:
         yield io.BufferedReader(source, _REMOTE_BUFFER_BYTES if remote else 2**16)
     finally:
