@@ -109,6 +109,12 @@ def test_pillows_resize_gives_the_same_pictures_where_the_quicker_one_has_no_whe
         assert np.abs(sample.media[0].pixels().astype(int) - dataset[sample.id].media[0].pixels()).max() <= 2, sample.id
 
 
+def test_encoded_gives_exactly_the_pixels_of_patches(dataset, encoded):
+    assert by_id(encoded.budget()).keys() == by_id(dataset.budget()).keys() and len(encoded) == len(dataset)
+    for sample in encoded:
+        assert np.array_equal(sample.media[0].pixels(), dataset[sample.id].media[0].pixels()), sample.id
+
+
 def test_a_bug_of_ours_is_not_taken_for_a_damaged_image(encoded, monkeypatch):
     monkeypatch.setattr(decode, "load_opaque", lambda image: {}["bug"])
     with pytest.raises(KeyError):

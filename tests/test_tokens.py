@@ -314,4 +314,4 @@ def test_encoded_gives_the_same_patches_from_the_source_bytes(tmp_path):
     for small, large in zip(encoded, patches, strict=True):
         assert np.array_equal(small.media[0].tokens, large.media[0].tokens)
         assert np.array_equal(small.media[0].pixels(), large.media[0].pixels())
-    assert encoded["photo.jpg"].media[0].payload.data.tobytes() == photo.read_bytes()
+    assert encoded["photo.jpg"].media[0].payload.data.tobytes() == photo.read_bytes()  # it has no metadata

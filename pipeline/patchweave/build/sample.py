@@ -1,7 +1,6 @@
 """One sample from record to arrays. `build`, `Processor` and `check` all come through `build_sample`."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,17 +10,14 @@ from patchweave import watchdog
 from patchweave.build.job import BuildJob
 from patchweave.build.planning import LostItem, Prepared, Tokeniser, lose, prepare, prober
 from patchweave.errors import SampleError
-from patchweave.media.canvas import Pixels, canvas_for
-from patchweave.media.items import Probe, decode, useful_threads
 from patchweave.plan.budget import BudgetRow, rejected_row
 from patchweave.plan.overflow import Row, items_of
-from patchweave.plan.profile import ItemPlan
 from patchweave.samples import Media, Sample, part_id
 from patchweave.sequence.assemble import assemble
 from patchweave.sequence.attachment import attach_previous
-from patchweave.sources.blobs import open_blob
-from patchweave.stores.items import ItemRecord, ItemSource, Payload
+from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
+from patchweave.stores.source import PlannedItem
 
 
 class Items(Protocol):
@@ -74,36 +70,27 @@ def build_sample(sample: Sample, tools: Tools, items: Items, threads: int = 1) -
 def _store_items(prepared: Prepared, tools: Tools, items: Items, threads: int) -> list[list[int]]:
     """Make a sample's new items, and add them only once all have decoded. Return the items' rows for each part."""
     planned = [[(prepared.probes[item.number], item.plan) for item in items_of(row)] for row in prepared.rows]
-    sources = {(probe.media, plan): _source_of(probe, plan, tools, threads) for part in planned for probe, plan in part}
+    sources = {
+        (probe.media, plan): PlannedItem(probe, plan, tools.store.patching, tools.job.settings.sources, threads)
+        for part in planned
+        for probe, plan in part
+    }
     rows = {key: row for key, item in sources.items() if (row := items.find(key[0], item.record)) is not None}
     new = {key: item for key, item in sources.items() if key not in rows}
     *offsets, size = itertools.accumulate(map(tools.store.max_bytes, new.values()), initial=0)
     with tools.scratch.holding(size):
-        ends = [tools.store.make(item, tools.scratch, at) for item, at in zip(new.values(), offsets, strict=True)]
+        ends = [_make(item, at, tools) for item, at in zip(new.values(), offsets, strict=True)]
         with watchdog.paused():
             for (key, item), offset, piece_ends in zip(new.items(), offsets, ends, strict=True):
                 rows[key] = items.add(key[0], item.record, tools.scratch.payload(offset, piece_ends))
     return [[rows[probe.media, plan] for probe, plan in part] for part in planned]
 
 
-def _source_of(probe: Probe, plan: ItemPlan, tools: Tools, threads: int) -> ItemSource:
-    media, blob = probe.media, probe.media.blobs[0]
-
-    def decode_frames(frames: slice) -> Iterator[list[Pixels]]:
-        canvases = [canvas_for(tools.store.patching, view) for view in plan.views]
-        try:
-            yield from decode(probe, plan.frame_indices[frames], canvases, tools.job.settings.sources)
-        except SampleError as error:
-            raise LostItem(media, error) from None
-
-    def read_source() -> bytes:
-        with open_blob(blob) as file:
-            return file.read(blob.size)
-
-    record = ItemRecord(
-        plan.kind, media.name, plan.width, plan.height, plan.steps, plan.views, plan.frame_seconds, plan.step_seconds
-    )
-    return ItemSource(record, blob.size, read_source, decode_frames, useful_threads(probe, plan, threads))
+def _make(item: PlannedItem, offset: int, tools: Tools) -> list[int]:
+    try:
+        return tools.store.make(item, tools.scratch, offset)
+    except SampleError as error:
+        raise LostItem(item.probe.media, error) from None
 
 
 def _columns(row: Row, prepared: Prepared, job: BuildJob, item_rows: list[int]) -> dict[str, Any]:

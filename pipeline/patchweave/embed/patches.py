@@ -34,6 +34,12 @@ def patchify(frames: Sequence[Pixels], patching: Patching, order: PatchOrder) ->
     return patches.reshape(rows * columns, -1)
 
 
+def repeat_in_time(patches: Bytes, patching: Patching) -> Bytes:
+    """Make the patches of a whole time step from those of its one frame."""
+    planes = patches.reshape(len(patches), 3 if patching.order == "channels-first" else 1, 1, -1)
+    return planes.repeat(patching.temporal, axis=2).reshape(len(patches), -1)
+
+
 def unpatchify(patches: Bytes, grid: tuple[int, int, int], patching: Patching) -> Bytes:
     """Join patches into (frames, height, width, 3), repeated frames included."""
     steps, rows, columns = grid

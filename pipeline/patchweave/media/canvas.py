@@ -34,6 +34,8 @@ class Scaling(NamedTuple):
 
     size: Size
     filter: Filter
+    via: tuple[Size, ...] = ()  # sizes that it goes through first
+    square_fill: tuple[int, ...] = ()  # if given, it is first centred on a square of this colour
 
 
 class Canvas(NamedTuple):
@@ -48,5 +50,8 @@ class Canvas(NamedTuple):
 def canvas_for(patching: Patching, view: View) -> Canvas:
     place = view.placement
     box = (place.left, place.top, place.left + view.columns * patching.patch, place.top + view.rows * patching.patch)
-    fill = tuple(min(255, max(0, round(255 * mean))) for mean in patching.mean)
-    return Canvas(Scaling((place.width, place.height), patching.filter), box, fill)
+    size, means = (place.width, place.height), np.clip(patching.mean, 0, 1) * 255
+    if view.pad == "square":  # transformers rounds this colour down
+        return Canvas(Scaling(size, patching.filter, square_fill=tuple(map(int, means))), box)
+    canvas = Canvas(Scaling(size, patching.filter, view.via), box)
+    return canvas if view.pad == "black" else canvas._replace(fill=tuple(map(round, means)))

@@ -62,6 +62,11 @@ def _srgb_table() -> Pixels:
     return np.asarray((255 * signal).round(), np.uint8)
 
 
+def mode_of(profile: bytes) -> str:
+    """Return the Pillow mode of the pictures that an ICC profile is for."""
+    return {b"GRAY": "L", b"CMYK": "CMYK"}.get(profile[16:20], "RGB")
+
+
 def icc_to_srgb(image: Image.Image, profile: bytes) -> Pixels:
     if profile and (transform := icc_transform(profile, image.mode)):
         image = transform.apply(image)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from patchweave import watchdog
 from patchweave.config.settings import SourceSettings
@@ -13,12 +13,11 @@ from patchweave.media.canvas import Canvas, Pixels
 from patchweave.media.limits import refuse_long, refuse_past
 from patchweave.plan.facts import ImageFacts, VideoFacts, steady_video
 from patchweave.plan.frames import Sampling
-from patchweave.plan.profile import ItemPlan
 from patchweave.samples import Blob, Media
 from patchweave.sources.blobs import open_blob
 
-_FRAMES_WORTH_A_THREAD = 150
-_PIXELS_FOR_ALL_THREADS = 20_000_000  # each thread has a decoder, with its reference frames
+if TYPE_CHECKING:
+    from patchweave.media.image.header import ImageHeader
 
 Decoder = Callable[[IO[bytes], Sequence[int], Sequence[Canvas]], Iterator[list[Pixels]]]
 
@@ -30,6 +29,7 @@ class Probe:
     media: Media
     facts: ImageFacts | VideoFacts
     decoder: Decoder | None = None
+    header: "ImageHeader | None" = None  # of a picture file that is named as an image
 
 
 def probe(media: Media, limits: SourceSettings, samplings: Sequence[Sampling] = ()) -> Probe:
@@ -63,14 +63,6 @@ def decode(
         raise SampleError("limit", f"{blob.name}: there was not enough memory to decode it; use --retry") from None
 
 
-def useful_threads(item: Probe, plan: ItemPlan, allowed: int) -> int:
-    """Return how many threads should decode an item. They start at keyframes, so a video needs enough of those."""
-    if not isinstance(item.facts, VideoFacts) or item.facts.keyframes is None or len(item.facts.keyframes) < 4:
-        return 1
-    by_length = (plan.frame_indices[-1] - plan.frame_indices[0]) // _FRAMES_WORTH_A_THREAD
-    return max(1, min(allowed, by_length, _PIXELS_FOR_ALL_THREADS // (plan.width * plan.height)))
-
-
 def _probe_file(file: IO[bytes], media: Media, limits: SourceSettings, samplings: Sequence[Sampling]) -> Probe:
     # Imported here, so that pictures need no PyAV and the loader of a `tokens` dataset no decoder at all.
     blob, head = media.blobs[0], file.read(signatures.HEAD_BYTES)
@@ -78,11 +70,13 @@ def _probe_file(file: IO[bytes], media: Media, limits: SourceSettings, samplings
     if signatures.is_video(head) or (media.kind == "video" and not signatures.is_picture(head)):
         from patchweave.media.video.decode import decode_video
         from patchweave.media.video.probe import probe_video
+        from patchweave.media.video.still import decode_still
 
         refuse_past("max_video_bytes", blob.size, f"{blob.size:,} bytes", limits)
         video = probe_video(file, media, limits, samplings)
-        facts = video.facts if media.kind == "video" else ImageFacts(video.facts.width, video.facts.height)
-        return Probe(media, facts, functools.partial(decode_video, video))
+        if media.kind == "image":
+            return Probe(media, ImageFacts(*video.size), functools.partial(decode_still, video))
+        return Probe(media, video.facts, functools.partial(decode_video, video))
 
     from patchweave.media.image import animation, header
     from patchweave.media.image.decode import decode_image
@@ -91,8 +85,8 @@ def _probe_file(file: IO[bytes], media: Media, limits: SourceSettings, samplings
     if media.kind == "video":
         first, timing = animation.probe_animation(file, limits)
         return Probe(media, timing, functools.partial(animation.decode_animation, first))
-    still = header.probe_image(file, limits.max_image_pixels)
-    return Probe(media, still.facts, functools.partial(decode_image, still))
+    still = header.probe_image(file, limits.max_image_pixels, blob.page or 0)
+    return Probe(media, still.facts, functools.partial(decode_image, still), still)
 
 
 def _probe_frames(media: Media, frame_rate: float, limits: SourceSettings) -> Probe:

@@ -107,13 +107,14 @@ def _local(reference: str) -> Path | None:
 
 def _file_names(repository: str, commit: str | None) -> set[str]:
     """List a commit's files. The cache keeps the list, also for a snapshot of only some of them."""
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
         return {file.path for file in client.get_cached_repo_tree(repository, revision=commit)}
     if client.is_offline_mode():  # the user says that the cache is all there is
         return set()
-    with utils.disable_progress_bars():
+    with disable_progress_bars():
         client.snapshot_download(repository, revision=commit, allow_patterns=[])
     return {file.path for file in client.get_cached_repo_tree(repository, revision=commit)}
 

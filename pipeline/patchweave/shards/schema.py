@@ -1,5 +1,6 @@
 """The columns of the three tables in a shard."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from patchweave.plan.budget import BudgetRow
 from patchweave.plan.geometry import Placement, View
 from patchweave.stores.items import ItemRecord
 
+_PADS: tuple[Any, ...] = ("mean", "black", "square")
 ITEM_FIELDS = {
     "kind": pa.string(),
     "source": pa.string(),
@@ -22,7 +24,7 @@ ITEM_FIELDS = {
     "placement": pa.list_(pa.int32(), 4),
     "frame_seconds": pa.list_(pa.float64()),
     "step_seconds": pa.float64(),
-    "views": pa.list_(pa.list_(pa.int32())),
+    "views": pa.list_(pa.list_(pa.int32())),  # rows, columns, placement, pad, and the sides of each step in `via`
 }
 
 POSITION_COLUMNS: dict[str, Any] = {
@@ -42,14 +44,20 @@ BUDGET = pa.schema({name: _BUDGET_TYPES.get(kind, pa.string()) for name, kind in
 
 def item_cells(record: ItemRecord) -> dict[str, Any]:
     """Return an item's value for each of `ITEM_FIELDS`."""
-    views = [(view.rows, view.columns, *astuple(view.placement)) for view in record.views]
+    views = [
+        (view.rows, view.columns, *astuple(view.placement), _PADS.index(view.pad), *itertools.chain(*view.via))
+        for view in record.views
+    ]
     return msgspec.structs.asdict(record) | {"grid": record.grid, "placement": views[0][2:6], "views": views}
 
 
 def item_record(cells: dict[str, Any]) -> ItemRecord:
     """Undo `item_cells`. A table without the `views` column has one view of each item."""
     steps, *sides = cells["grid"]
-    views = [View(v[0], v[1], Placement(*v[2:])) for v in cells.get("views") or [(*sides, *cells["placement"])]]
+    views = [
+        View(v[0], v[1], Placement(*v[2:6]), tuple(zip(v[7::2], v[8::2], strict=True)), _PADS[sum(v[6:7])])
+        for v in cells.get("views") or [(*sides, *cells["placement"])]
+    ]
     return msgspec.convert(cells | {"steps": steps, "views": views}, ItemRecord)
 
 

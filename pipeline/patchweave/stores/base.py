@@ -1,11 +1,9 @@
 """What every store does, and the part that the stores of one array an item have in common."""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,10 +16,10 @@ from patchweave.media.canvas import Pixels
 from patchweave.plan.facts import Integers
 from patchweave.plan.geometry import View
 from patchweave.plan.profile import Patching, Profile
-from patchweave.stores.items import ItemRecord, ItemSource, Payload
+from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
+from patchweave.stores.source import PlannedItem
 
-_STRETCHES_A_THREAD = 12
 _CHECKED_AT_ONCE = 2**22
 
 
@@ -38,6 +36,7 @@ class Store(ABC):
     patching: Patching
     width: int  # of a row of `values`
     weights_sha256: str | None = None
+    format_version: int = field(default=1, kw_only=True)  # the form in which items are written
 
     @classmethod
     def for_build(cls, profile: Profile, settings: DatasetSettings) -> Self:
@@ -58,12 +57,17 @@ class Store(ABC):
     def estimate_bytes(cls, profile: Profile, sums: Mapping[str, int]) -> int:
         """Estimate the disk that items would take, from the sums of their budget's columns."""
 
+    @classmethod
+    def estimate_range(cls, profile: Profile, sums: Mapping[str, int]) -> tuple[int, int]:
+        """Return the least and the most to expect, for a store whose size depends on what the items show."""
+        return (cls.estimate_bytes(profile, sums),) * 2
+
     @abstractmethod
-    def max_bytes(self, item: ItemSource) -> int:
+    def max_bytes(self, item: PlannedItem) -> int:
         """Return the room that `make` needs."""
 
     @abstractmethod
-    def make(self, item: ItemSource, scratch: Scratch, offset: int) -> list[int]:
+    def make(self, item: PlannedItem, scratch: Scratch, offset: int) -> list[int]:
         """Decode an item, write what is kept of it into `scratch`, and return where its pieces end."""
 
     @abstractmethod
@@ -96,36 +100,37 @@ class ArrayStore(Store):
         """Return (patches, width) for one view of the frames of one time step."""
 
     @property
+    def entry_width(self) -> int:
+        """The length of the column's inner lists."""
+        return self.width
+
+    @property
     def row_bytes(self) -> int:
         return self.width * int(np.dtype(self.dtype).itemsize)
 
-    def max_bytes(self, item: ItemSource) -> int:
+    def max_bytes(self, item: PlannedItem) -> int:
         return item.record.steps * item.record.step_patches * self.row_bytes
 
-    def make(self, item: ItemSource, scratch: Scratch, offset: int) -> list[int]:
-        record, temporal = item.record, self.patching.temporal
-        stretch = math.ceil(record.steps / (item.threads * _STRETCHES_A_THREAD)) if item.threads > 1 else record.steps
+    def make(self, item: PlannedItem, scratch: Scratch, offset: int) -> list[int]:
+        record = item.record
 
-        def write_stretch(first_step: int) -> None:
-            place = offset + first_step * record.step_patches * self.row_bytes
-            frames = item.decode(slice(first_step * temporal, (first_step + stretch) * temporal))
-            while step := list(itertools.islice(frames, temporal)):
+        def write(steps: range) -> Iterator[int]:
+            place, frames = offset + steps.start * record.step_patches * self.row_bytes, item.frames(steps)
+            while step := list(itertools.islice(frames, self.patching.temporal)):
                 for view, pictures in zip(record.views, zip(*step, strict=True), strict=True):
                     place = scratch.write(place, self.make_view(pictures, view))
+            yield place - offset
 
-        if item.threads == 1:
-            write_stretch(0)
-        else:
-            with ThreadPoolExecutor(item.threads) as threads:
-                list(threads.map(write_stretch, range(0, record.steps, stretch)))
-        return [self.max_bytes(item)]
+        return [max(item.in_stretches(write))]
 
     def to_column(self, data: NDArray[np.uint8], piece_edges: Integers, item_edges: Integers) -> Any:
-        rows = pa.FixedSizeListArray.from_arrays(as_arrow(data.view(self.dtype)), self.width)
-        return pa.LargeListArray.from_arrays(as_arrow(piece_edges // self.row_bytes), rows)
+        values = as_arrow(data.view(self.dtype))
+        offsets = as_arrow(piece_edges // (self.entry_width * values.type.byte_width))
+        return pa.LargeListArray.from_arrays(offsets, pa.FixedSizeListArray.from_arrays(values, self.entry_width))
 
     def edges_of(self, column: Any) -> tuple[Integers, Integers]:
-        return as_numpy(column.offsets, np.int64) * self.row_bytes, np.arange(len(column) + 1)
+        entry_bytes = column.type.value_type.list_size * np.dtype(self.dtype).itemsize
+        return as_numpy(column.offsets, np.int64) * entry_bytes, np.arange(len(column) + 1)
 
     def values(self, record: ItemRecord, payload: Payload) -> NDArray[Any]:
         return np.reshape(payload.data.view(self.dtype), (-1, self.width))

@@ -1,6 +1,6 @@
-"""The `encoded` store: an image's source file, or a video's resized frames as lossless WebP."""
+"""The `encoded` store: an image's file without its metadata, or a video's resized frames as lossless WebP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,12 @@ from patchweave.media.canvas import Pixels, canvas_for
 from patchweave.plan.facts import Integers
 from patchweave.plan.profile import Profile
 from patchweave.stores.base import Store, as_arrow, as_numpy
-from patchweave.stores.items import ItemRecord, ItemSource, Payload
+from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
+from patchweave.stores.source import PlannedItem
+
+# What lossless WebP left of the frames of real clips, from a fixed camera on a plain scene to detailed animation.
+_FRAME_SHARES = (0.06, 0.5)
 
 
 class EncodedStore(Store):
@@ -22,24 +26,35 @@ class EncodedStore(Store):
 
     @classmethod
     def estimate_bytes(cls, profile: Profile, sums: Mapping[str, int]) -> int:
-        """A video's frames are taken to shrink to half."""
-        frames_share = sums["frames"] / max(1, sums["frames"] + sums["images"])
-        return sums["image_bytes"] + int(sums["patches"] * profile.patching.patch_length * frames_share / 2)
+        return sum(cls.estimate_range(profile, sums)) // 2
 
-    def max_bytes(self, item: ItemSource) -> int:
-        record = item.record
-        # Lossless coding can make noise a little larger.
-        frame_bytes = 2 * record.step_patches * self.width + 1024 * len(record.views)
-        return item.source_size if record.kind == "image" else len(record.frame_seconds) * frame_bytes
+    @classmethod
+    def estimate_range(cls, profile: Profile, sums: Mapping[str, int]) -> tuple[int, int]:
+        video_share = sums["frames"] / max(1, sums["frames"] + sums["images"] * profile.temporal)
+        frame_bytes = sums["patches"] * profile.patching.patch_length * video_share
+        least, most = (sums["image_bytes"] + int(frame_bytes * share) for share in _FRAME_SHARES)
+        return least, most
 
-    def make(self, item: ItemSource, scratch: Scratch, offset: int) -> list[int]:
-        from patchweave.media.image.stored import to_lossless  # the loader of other stores does without Pillow
+    def max_bytes(self, item: PlannedItem) -> int:
+        # Twice the bytes is ample: lossless coding makes noise only a little larger.
+        record, header = item.record, item.probe.header
+        if record.kind == "video":
+            return len(record.frame_seconds) * (2 * record.step_patches * self.width + 1024 * len(record.views))
+        sizes = [(record.width, record.height)] + [item.canvases[0].scaling.size] * (header is None)
+        pixels = 0 if header and header.format in ("JPEG", "PNG") else max(width * height for width, height in sizes)
+        return 2 * (4 * pixels + (item.probe.media.blobs[0].size + len(header.icc) if header else 0)) + 4096
 
-        ends = [offset]
-        # An image is decoded too, so that a damaged one is rejected now and not met in training.
-        for views in item.decode(slice(None)):
-            for data in map(to_lossless, views) if item.record.kind == "video" else [item.read_source()]:
-                ends.append(scratch.write(ends[-1], np.frombuffer(data, np.uint8)))
+    def make(self, item: PlannedItem, scratch: Scratch, offset: int) -> list[int]:
+        from patchweave.media.image.stored import frame_file, image_file  # the other stores' loaders need no Pillow
+
+        def frame_files(steps: range) -> Iterator[bytes]:
+            return (frame_file(view) for views in item.frames(steps) for view in views)
+
+        is_video, ends = item.record.kind == "video", [offset]
+        for data in (
+            item.in_stretches(frame_files) if is_video else [image_file(item.probe, item.canvases, item.limits)]
+        ):
+            ends.append(scratch.write(ends[-1], np.frombuffer(data, np.uint8)))
         return [end - offset for end in ends[1:]]
 
     def to_column(self, data: NDArray[np.uint8], piece_edges: Integers, item_edges: Integers) -> Any:
@@ -57,7 +72,7 @@ class EncodedStore(Store):
         return np.concatenate([patchify(view, self.patching, self.patching.order) for view in views])
 
     def pixels(self, record: ItemRecord, payload: Payload, frames: Sequence[int]) -> list[list[Pixels]]:
-        from patchweave.media.image.stored import decode_stored, from_lossless
+        from patchweave.media.image.stored import read_frame, read_image
 
         edges, views = (0, *payload.piece_ends), len(record.views)
 
@@ -65,9 +80,9 @@ class EncodedStore(Store):
             return payload.data[edges[number] : edges[number + 1]].tobytes()
 
         if record.kind == "video":
-            return [[from_lossless(piece(frame * views + view)) for view in range(views)] for frame in frames]
+            return [[read_frame(piece(frame * views + view)) for view in range(views)] for frame in frames]
         canvases = [canvas_for(self.patching, view) for view in record.views]
-        return [decode_stored(record.source, piece(0), record.width * record.height, canvases)]
+        return [read_image(record.source, piece(0), (record.width, record.height), canvases)]
 
     def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
         expected = len(record.frame_seconds) * len(record.views) if record.kind == "video" else 1

@@ -1,13 +1,12 @@
-"""An item as a store is given it, and as it keeps it."""
+"""An item as a store keeps it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from patchweave.media.canvas import Pixels
 from patchweave.plan.geometry import View
 from patchweave.samples import Kind
 
@@ -41,14 +40,3 @@ class Payload:
     data: NDArray[np.uint8]
     piece_ends: Sequence[int]  # where each array or file stops
     release: Callable[[], None] | None = None  # drops the pages of a mapped file that have been read
-
-
-@dataclass(frozen=True, slots=True)
-class ItemSource:
-    """The means to decode one planned item, so that stores need not know the decoders."""
-
-    record: ItemRecord
-    source_size: int
-    read_source: Callable[[], bytes]
-    decode: Callable[[slice], Iterator[list[Pixels]]]  # for each of those planned frames, the pixels of its views
-    threads: int  # how many would be of use in decoding it

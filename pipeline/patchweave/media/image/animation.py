@@ -10,8 +10,9 @@ from PIL import Image
 from patchweave import watchdog
 from patchweave.config.settings import SourceSettings
 from patchweave.media.canvas import Canvas, Pixels
+from patchweave.media.image.calls import call_decoder
 from patchweave.media.image.decode import draw_image
-from patchweave.media.image.header import ImageHeader, call_pillow, open_image, read_header
+from patchweave.media.image.header import ImageHeader, open_image, read_header
 from patchweave.media.limits import refuse_long
 from patchweave.plan.facts import VideoFacts
 
@@ -20,19 +21,18 @@ def probe_animation(file: IO[bytes], limits: SourceSettings) -> tuple[ImageHeade
     image = open_image(file, min(limits.max_image_pixels, limits.max_video_pixels))
     header = read_header(image)
     # The other pictures of an MPO, HEIC or TIFF are previews and pages, not time.
-    count = call_pillow(getattr, image, "n_frames", 1) if image.format in ("GIF", "PNG", "WEBP", "AVIF") else 1
+    count = call_decoder(getattr, image, "n_frames", 1) if image.format in ("GIF", "PNG", "WEBP", "AVIF") else 1
     refuse_long(count, 0, limits)
     ticks = [0]
     for index in range(_first_frame(image), count):
-        call_pillow(image.seek, index)
+        call_decoder(image.seek, index)
         if image.format in ("WEBP", "AVIF"):
-            call_pillow(image.load)  # these give a frame's delay only with its pixels
+            call_decoder(image.load)  # these give a frame's delay only with its pixels
         milliseconds = round(image.info.get("duration") or 0)
         ticks.append(ticks[-1] + (milliseconds if milliseconds > 10 else 100))  # as browsers play them
         watchdog.progress()
     refuse_long(count, ticks[-1] / 1000, limits)
-    size = (header.facts.width, header.facts.height)
-    return header, VideoFacts(*size, np.array(ticks[:-1], np.int64), ticks[-1], Fraction(1, 1000))
+    return header, VideoFacts(*header.size, np.array(ticks[:-1], np.int64), ticks[-1], Fraction(1, 1000))
 
 
 def decode_animation(
@@ -41,7 +41,7 @@ def decode_animation(
     image = open_image(file, header.num_pixels)
     first = _first_frame(image)
     for index in indices:
-        call_pillow(image.seek, first + index)
+        call_decoder(image.seek, first + index)
         yield draw_image(image, header, canvases)
 
 

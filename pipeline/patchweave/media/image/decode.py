@@ -13,12 +13,14 @@ from PIL import Image
 
 from patchweave.errors import SampleError
 from patchweave.media import colour
-from patchweave.media.canvas import Box, Canvas, Orientation, Pixels, Scaling, Size
-from patchweave.media.drawing import draw
-from patchweave.media.image.header import ImageHeader, call_pillow, open_image
+from patchweave.media.canvas import Box, Canvas, Orientation, Pixels, Size
+from patchweave.media.drawing import draw, resize_steps
+from patchweave.media.image.calls import call_decoder, rejection_for
+from patchweave.media.image.header import ImageHeader, open_image
 from patchweave.media.image.opaque import load_opaque
-from patchweave.media.resize import SourceBox, resize_array, resize_image
+from patchweave.media.resize import Resizable, SourceBox, resize_image
 from patchweave.plan.facts import ImageFacts
+from patchweave.plan.profile import Filter
 
 _OPAQUE = 0xFF000000  # RGBA as one number. Screenshots have an alpha channel and do not use it.
 _MISSING_PIXELS = re.compile(r"(?i)premature end|bad huffman|bad arithmetic|instead of RST")
@@ -28,38 +30,36 @@ def decode_image(
     header: ImageHeader, file: IO[bytes], indices: Sequence[int], canvases: Sequence[Canvas]
 ) -> Iterator[list[Pixels]]:
     """Yield the picture's one frame."""
-    reduction = _jpeg_reduction(header.facts, canvases) if header.format == "JPEG" else 1
-    size = header.orientation.sides(
-        *(math.ceil(side / reduction) for side in (header.facts.width, header.facts.height))
-    )
+    reduction = _jpeg_reduction(header.size, canvases) if header.format == "JPEG" else 1
+    size = header.orientation.sides(*(math.ceil(side / reduction) for side in header.size))
     pixels = None
     if header.plain_mode and header.format == "JPEG":
         pixels = _decode_jpeg(file.read(), size if reduction > 1 else (0, 0))
     elif header.plain_mode:
         pixels = _decode_png(file.read(), size, header.plain_mode)
     if pixels is None or pixels.shape[1::-1] != size:  # the quick decoders leave anything odd to Pillow
-        image = open_image(file, header.num_pixels)
+        image = open_image(file, header.num_pixels, header.page)
         if reduction > 1:
-            call_pillow(image.draft, None, (image.width // reduction, image.height // reduction))
+            call_decoder(image.draft, None, (image.width // reduction, image.height // reduction))
         yield draw_image(image, header, canvases, reduction)
     elif header.plain_mode == "RGBA" and pixels.view("<u4").min() < _OPAQUE:
         yield draw_image(Image.fromarray(pixels), header, canvases)
     else:
-        yield draw(canvases, functools.partial(_scale, pixels, header, reduction))
+        yield draw(canvases, header.size, functools.partial(_scale, pixels, header, reduction))
 
 
 def draw_image(image: Image.Image, header: ImageHeader, canvases: Sequence[Canvas], reduction: int = 1) -> list[Pixels]:
     """Draw the current frame of an open image, whose decoder divides its sides by `reduction`."""
     image = load_opaque(image)
-    if reduction == 1 and header.orientation.sides(*image.size) != (header.facts.width, header.facts.height):
+    if reduction == 1 and header.orientation.sides(*image.size) != header.size:
         raise SampleError("damaged", "its pixels do not have the size that its header gives")
-    return draw(canvases, functools.partial(_scale, image, header, reduction))
+    return draw(canvases, header.size, functools.partial(_scale, image, header, reduction))
 
 
-def _jpeg_reduction(facts: ImageFacts, canvases: Sequence[Canvas]) -> int:
+def _jpeg_reduction(source: Size, canvases: Sequence[Canvas]) -> int:
     """Choose to decode at 1/2, 1/4 or 1/8. Down to twice the target, that moves pixels by a quarter of a level."""
-    sizes = [canvas.scaling.size for canvas in canvases]
-    spare = min(min(facts.width / width, facts.height / height) for width, height in sizes) / 2
+    sizes = [resize_steps(canvas.scaling, source)[0] for canvas in canvases]
+    spare = min(min(source[0] / width, source[1] / height) for width, height in sizes) / 2
     return next((reduction for reduction in (8, 4, 2) if reduction <= spare), 1)
 
 
@@ -71,7 +71,7 @@ def _decode_jpeg(data: bytes, min_size: Size) -> Pixels | None:
         return np.asarray(simplejpeg.decode_jpeg(whole, min_width=min_size[0], min_height=min_size[1]))
     except ValueError as error:
         if _MISSING_PIXELS.search(str(error)):
-            raise SampleError("damaged", f"the image is truncated or damaged ({error})") from None
+            raise rejection_for(error) from None
         return None
 
 
@@ -83,15 +83,17 @@ def _decode_png(data: bytes, size: Size, mode: str) -> Pixels | None:
         return None
 
 
-def _scale(picture: Pixels | Image.Image, header: ImageHeader, reduction: int, scaling: Scaling, box: Box) -> Pixels:
+def _scale(
+    picture: Pixels | Image.Image, header: ImageHeader, reduction: int, scaled: Size, filter: Filter, box: Box
+) -> Pixels:
     """Resize first, so that few pixels have to be turned and converted."""
-    size, source = _stored_region(header.facts, header.orientation, reduction, scaling.size, box)
+    size, source = _stored_region(header.facts, header.orientation, reduction, scaled, box)
     if isinstance(picture, Image.Image):
-        pixels = colour.icc_to_srgb(resize_image(picture, size, source, scaling.filter), header.icc)
+        pixels = colour.icc_to_srgb(resize_image(picture, size, filter, source), header.icc)
     else:
-        pixels = resize_array(picture, size, source, scaling.filter)
-        mode = "L" if header.icc[16:20] == b"GRAY" else "RGB"
-        if header.icc and colour.icc_transform(header.icc, mode):
+        pixels = Resizable.of(picture).resized(size, filter, source).pixels()
+        mode = colour.mode_of(header.icc)
+        if header.icc and mode != "CMYK" and colour.icc_transform(header.icc, mode):
             pixels = colour.icc_to_srgb(Image.fromarray(pixels).convert(mode), header.icc)
     if colour.needs_conversion(*header.code_points):
         pixels = colour.to_srgb(pixels.astype(np.uint16) * 257, *header.code_points)

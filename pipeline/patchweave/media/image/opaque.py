@@ -5,31 +5,26 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from patchweave.media.image.header import call_pillow
+from patchweave.media.image.calls import call_decoder
+from patchweave.media.image.levels import to_8_bits
 
 
 def load_opaque(image: Image.Image) -> Image.Image:
     """Return the image's current frame in mode L, RGB or CMYK."""
     key = _colour_key(image)
-    call_pillow(image.load)
+    call_decoder(image.load)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        peak = 65_535 if image.mode.startswith("I;16") else _float_range(float(np.nanmax(values)))
-        grey = np.nan_to_num(values * np.float32(255 / peak)).clip(0, 255).round().astype(np.uint8)
+        grey = to_8_bits(values)
         return Image.fromarray(grey if key is None else np.where(values == key, np.uint8(255), grey))
     if key is not None:
         image.info["transparency"] = key
-    if call_pillow(getattr, image, "has_transparency_data"):
-        layer = image if image.mode == "RGBA" else call_pillow(image.convert, "RGBA")
+    if call_decoder(getattr, image, "has_transparency_data"):
+        layer = image if image.mode == "RGBA" else call_decoder(image.convert, "RGBA")
         white = Image.new("RGB", image.size, "white")
         white.paste(layer, mask=layer)
         return white.convert("L") if image.mode in ("1", "L", "LA") else white
-    return image if image.mode in ("L", "RGB", "CMYK") else call_pillow(image.convert, "RGB")
-
-
-def _float_range(peak: float) -> float:
-    """Guess the value of white, which integer and float TIFFs do not state."""
-    return next((limit for limit in (1, 255, 65_535) if peak <= limit), peak)
+    return image if image.mode in ("L", "RGB", "CMYK") else call_decoder(image.convert, "RGB")
 
 
 def _colour_key(image: Any) -> Any:

@@ -7,26 +7,50 @@ import numpy as np
 from PIL import Image
 
 from patchweave.config.settings import SourceSettings
-from patchweave.media.canvas import Canvas, Pixels
-from patchweave.media.items import decode, probe
+from patchweave.errors import SampleError
+from patchweave.media.canvas import Canvas, Pixels, Scaling, Size
+from patchweave.media.drawing import resize_steps, whole_canvas
+from patchweave.media.image.metadata import without_metadata
+from patchweave.media.items import Probe, decode, probe
 from patchweave.samples import Blob, Media
+from patchweave.sources.blobs import open_blob
+
+_ONE_PIXEL = Canvas(Scaling((1, 1), "nearest"), (0, 0, 1, 1))
 
 
-def to_lossless(frame: Pixels) -> bytes:
+def frame_file(frame: Pixels) -> bytes:
     file = io.BytesIO()
     Image.fromarray(frame).save(file, "WEBP", lossless=True, quality=0, method=0)
     return file.getvalue()
 
 
-def from_lossless(data: bytes) -> Pixels:
+def read_frame(data: bytes) -> Pixels:
     return np.asarray(Image.open(io.BytesIO(data), formats=["WEBP"]).convert("RGB"))
 
 
-def decode_stored(name: str, data: bytes, num_pixels: int, canvases: Sequence[Canvas]) -> list[Pixels]:
-    """Decode an image's file onto each canvas, through the decoders that a build uses."""
-    # The build has accepted this picture, perhaps under raised limits.
-    limits = SourceSettings(max_image_pixels=num_pixels, max_image_bytes=len(data))
-    (views,) = decode(
-        probe(Media("image", name, (Blob(name, size=len(data), data=data),)), limits), (0,), canvases, limits
-    )
-    return views
+def image_file(item: Probe, canvases: Sequence[Canvas], limits: SourceSettings) -> bytes:
+    """Return a file without metadata, from which `read_image` gives the pixels that the source gives."""
+    blob, size = item.media.blobs[0], (item.facts.width, item.facts.height)
+    if item.header is None:  # a video, of which only the first frame may be kept
+        ((frame,),) = decode(item, (0,), [whole_canvas(canvases, size)], limits)
+        Image.fromarray(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
+        return file.getvalue()
+    try:
+        with open_blob(blob) as source:
+            data = without_metadata(source.read(blob.size), item.header)
+        for canvas in canvases:
+            resize_steps(canvas.scaling, size)  # refuses a picture that is too thin
+    except SampleError as error:
+        raise SampleError(*error.rejection.at(blob.name)) from None
+    # What would fail in training must be rejected now. One pixel proves the file at the least cost.
+    read_image(blob.name, data, size, [_ONE_PIXEL])
+    return data
+
+
+def read_image(name: str, data: bytes, size: Size, canvases: Sequence[Canvas]) -> list[Pixels]:
+    """Decode a stored image onto each canvas, through the decoders that a build uses."""
+    # The build has accepted this picture, perhaps under raised limits. A video's frame was scaled, perhaps up.
+    pixels = max(width * height for width, height in (size, canvases[0].scaling.size))
+    limits = SourceSettings(max_image_pixels=pixels, max_image_bytes=len(data))
+    item = probe(Media("image", name, (Blob(name, size=len(data), data=data),)), limits)
+    return next(decode(item, (0,), canvases, limits))

@@ -12,14 +12,15 @@ from av.video.reformatter import VideoReformatter
 
 from patchweave.errors import SampleError
 from patchweave.media import colour
-from patchweave.media.canvas import Box, Canvas, Orientation, Pixels, Scaling
-from patchweave.media.drawing import draw
+from patchweave.media.canvas import Box, Canvas, Orientation, Pixels, Size
+from patchweave.media.drawing import draw, refuse_thin
 from patchweave.media.video import container as containers
 from patchweave.media.video.probe import Video
 from patchweave.media.video.timeline import Timeline
+from patchweave.plan.profile import Filter
 
 _FILTERS = {"nearest": "POINT", "bilinear": "BILINEAR", "bicubic": "BICUBIC", "lanczos": "LANCZOS", "box": "AREA"}
-_MAX_SCALED_PIXELS = 2**26
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _FROM_THE_START = 2**62
 
 
@@ -36,14 +37,23 @@ def decode_video(
     for extra_keys in (0, 1, _FROM_THE_START):
         with containers.open_container(file, video.max_pixels) as container, contextlib.suppress(_Missed):
             stream = container.streams[video.stream_index]
-            decoder = _Decoder(containers.limited(stream.codec_context, video.max_pixels))
+            decoder = _Decoder(containers.limited(_codec_for(stream), video.max_pixels))
             find = _by_count if video.timeline.counted else _by_time
             for frame in find(container, stream, decoder, video.timeline, indices[done:], extra_keys):
-                yield draw(canvases, functools.partial(_scale, frame, scaler, video.orientation))
+                yield draw(
+                    canvases, video.size, functools.partial(_scale, _over_white(frame), scaler, video.orientation)
+                )
                 done += 1
             return
     seconds = float(int(video.facts.ticks[indices[done]]) * video.facts.tick_seconds)
     raise SampleError("damaged", f"the video is damaged or truncated: its frame at {seconds:.2f} s cannot be decoded")
+
+
+def _codec_for(stream: Any) -> Any:
+    """WebM carries transparency as a second picture beside each packet, which only libvpx reads."""
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    name = _ALPHA_DECODERS.get(stream.codec_context.name)
+    return av.CodecContext.create(name, "r") if has_alpha and name else stream.codec_context
 
 
 class _Decoder:
@@ -168,22 +178,29 @@ def _by_count(
         yield frame
 
 
-def _scale(frame: Any, scaler: VideoReformatter, orientation: Orientation, scaling: Scaling, box: Box) -> Pixels:
+def _over_white(frame: Any) -> Any:
+    """Flatten transparency before scaling, or the colours that it hides would bleed into the edges."""
+    if not any(component.is_alpha for component in frame.format.components):
+        return frame
+    pixels = _reformat(VideoReformatter(), frame, (frame.width, frame.height), "rgba", "bilinear")
+    darkness = ((255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] + 127) // 255
+    return av.VideoFrame.from_ndarray((255 - darkness).astype(np.uint8), "rgb24")
+
+
+def _scale(frame: Any, scaler: VideoReformatter, turn: Orientation, size: Size, filter: Filter, box: Box) -> Pixels:
     """Scale and convert in one pass, by the frame's own matrix and range, whatever size the frame has."""
-    left, top, right, bottom = box
-    width, height = orientation.sides(*scaling.size)
-    if width * height > max(_MAX_SCALED_PIXELS, (right - left) * (bottom - top)):
-        raise SampleError("limit", "the video is too thin to scale and crop")
+    if box != (0, 0, *size):
+        refuse_thin(size)
     tags = (int(frame.color_trc), int(frame.color_primaries))
-    has_alpha = any(component.is_alpha for component in frame.format.components)
-    layout = "rgba" if has_alpha else "rgb48le" if colour.needs_conversion(*tags) else "rgb24"
+    if colour.needs_conversion(*tags):
+        pixels = colour.to_srgb(_reformat(scaler, frame, turn.sides(*size), "rgb48le", filter), *tags)
+    else:
+        pixels = _reformat(scaler, frame, turn.sides(*size), "rgb24", filter)
+    return turn.apply(pixels)[box[1] : box[3], box[0] : box[2]]
+
+
+def _reformat(scaler: VideoReformatter, frame: Any, size: Size, layout: str, filter: Filter) -> Any:
     try:
-        scaled = scaler.reformat(frame, width, height, layout, interpolation=_FILTERS[scaling.filter], threads=1)
+        return scaler.reformat(frame, *size, layout, interpolation=_FILTERS[filter], threads=1).to_ndarray()
     except av.FFmpegError as error:
         raise SampleError("unsupported", f"its frames cannot be scaled ({error.strerror})") from None
-    pixels: Any = scaled.to_ndarray()
-    if layout == "rgb48le":
-        pixels = colour.to_srgb(pixels, *tags)
-    elif has_alpha:
-        pixels = (255 - ((255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] + 127) // 255).astype(np.uint8)
-    return orientation.apply(pixels)[top:bottom, left:right]

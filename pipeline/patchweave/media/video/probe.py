@@ -13,7 +13,7 @@ import numpy as np
 
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
-from patchweave.media.canvas import Orientation
+from patchweave.media.canvas import Orientation, Size
 from patchweave.media.limits import refuse_long, refuse_past
 from patchweave.media.signatures import HEAD_BYTES, is_mp4
 from patchweave.media.video import container as containers
@@ -37,6 +37,10 @@ class Video:
     stream_index: int
     orientation: Orientation
     max_pixels: int  # of a frame, since the size can change mid-stream
+
+    @property
+    def size(self) -> Size:
+        return self.facts.width, self.facts.height
 
 
 @dataclass(frozen=True, slots=True)
