@@ -20,7 +20,7 @@ def facts_of(sample):
         "images": lambda: kinds.count("image"),
         "videos": lambda: kinds.count("video"),
         "answer": lambda: decoded(sample.loss_mask).removesuffix("<|im_end|>").strip(),
-        "caption": lambda: decoded(sample.token_types == 0),
+        "caption": lambda: decoded(sample.token_types == 1),
         "loss_positions": lambda: sample.loss_mask.sum(),
         "frame_seconds": lambda: list(sample.media[0].frame_seconds),
         "distinct_frames": lambda: len({frame.tobytes() for frame in first()}),

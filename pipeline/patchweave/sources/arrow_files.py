@@ -36,10 +36,10 @@ def open_arrow_file(file: Blob) -> Iterator[ArrowFile]:
     is_parquet = file.location.lower().endswith(".parquet")
     try:
         if is_parquet:
-            with open_stream(file.location, file.size) as stream:
+            with open_stream(file.location, file.size, etag=file.etag) as stream:
                 yield _parquet(pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False))
         else:
-            with files.local_copy(file.location) as path, pa.memory_map(path) as mapped:
+            with files.local_copy(file.location, file.etag) as path, pa.memory_map(path) as mapped:
                 yield _ipc(mapped)
     except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise SourceError(

@@ -79,7 +79,7 @@ def prefetched(samples: Sequence[Sample]) -> list[Sample]:
         return list(samples)
 
     def fetch(blob: Blob) -> Blob:
-        return replace(blob, data=files.read_bytes(blob.location, blob.offset or 0, blob.size))
+        return replace(blob, data=files.read_bytes(blob.location, blob.offset or 0, blob.size, blob.etag))
 
     with ThreadPoolExecutor(16) as threads:
         fetched = dict(zip(wanted, threads.map(fetch, wanted), strict=True))
@@ -107,7 +107,7 @@ def _open(blob: Blob) -> contextlib.AbstractContextManager[IO[bytes]]:
     if blob.data is not None:
         return io.BytesIO(blob.data)
     if _is_plain(blob):
-        return open_stream(blob.location, blob.size, blob.offset)
+        return open_stream(blob.location, blob.size, blob.offset, blob.etag)
     with watchdog.paused(), _cursor.lock:
         if blob.offset is None:
             return io.BytesIO(_cursor.table_value(blob))
@@ -155,7 +155,7 @@ class _Cursor:
     def gzip_member(self, blob: Blob, offset: int) -> IO[bytes]:
         """Unpack a member into memory or, if it is large, into a temporary file."""
         if not self._is_at(blob):
-            path = self._stack.enter_context(files.local_copy(blob.location))
+            path = self._stack.enter_context(files.local_copy(blob.location, blob.etag))
             self._reader = self._stack.enter_context(gzip.GzipFile(path))
             self._file = (blob.location, blob.modified_ns)
         if offset != self._start:

@@ -116,7 +116,14 @@ def blob_at(location: str, name: str, listed: Mapping[str, files.Entry] | None =
     if entry is None:
         return None
     other = FOLDER if entry.is_folder else Rejection("unreadable", "it is not a regular file")
-    return Blob(printable(name), location, entry.size, entry.modified_ns, problem=None if entry.is_file else other)
+    return Blob(
+        printable(name),
+        location,
+        entry.size,
+        entry.modified_ns,
+        problem=None if entry.is_file else other,
+        etag=entry.etag,
+    )
 
 
 def kind_named_by(value: Any) -> Kind | None:

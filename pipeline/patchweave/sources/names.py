@@ -56,8 +56,8 @@ def public_name(name: str) -> str:
 
 
 def public_id(given: str) -> str:
-    """Return an id as it may be published. One that only looks like a path, such as `/m/0bt9lr`, stays whole."""
-    return public_name(given) if "://" in given or "." in given.rpartition("/")[2] else printable(given)
+    """Return an id as it may be published. Knowledge Graph's, such as `/m/0bt9lr`, only look like paths."""
+    return printable(given) if re.fullmatch(r"/\w/\w+", given) else public_name(given)
 
 
 def quoted(value: Any) -> str:

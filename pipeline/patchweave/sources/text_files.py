@@ -23,7 +23,7 @@ CHUNK_CHARACTERS = 2**16
 def reading(file: Blob) -> Iterator[IO[bytes]]:
     """Open a table, or the range of it that the blob gives. A failure to read it becomes a SourceError."""
     try:
-        with open_stream(file.location, file.size, file.offset) as stream:
+        with open_stream(file.location, file.size, file.offset, file.etag) as stream:
             yield stream
     except (OSError, EOFError, UnicodeError, zlib.error, zipfile.BadZipFile) as error:
         raise SourceError(f"cannot read {file.name}: {error}") from None

@@ -55,7 +55,7 @@ def _read_groups(tar: Blob, locator: Locator) -> tuple[list[tuple[str, list[_Fil
     latest: dict[str, list[_File]] = {}
     files: list[_File] = []
     try:
-        with open_stream(tar.location, tar.size) as raw:
+        with open_stream(tar.location, tar.size, etag=tar.etag) as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if is_gzipped(tar.name) else raw
             for member in tar_members(stream):
                 name = printable(member.name).removeprefix("./")

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from patchweave.errors import SampleError
@@ -64,13 +65,20 @@ def refuse_unused_media(fields: Fields, locator: Locator, lacks_media: bool) -> 
     field such as `left_image`.
     """
     for name, value in () if locator.settings.media_column else fields.unused(locator.keep).items():
-        first = value[0] if isinstance(value, list) and value else value
-        if not (is_embedded(first) or kind_named_by(first)) or (isinstance(first, str) and "\n" in first.strip()):
+        if not (lacks_media or (_SPEAKS_OF_MEDIA.match(plain(name)) and not is_media_column(name))):
             continue
-        is_further = _SPEAKS_OF_MEDIA.match(plain(name)) and not is_media_column(name)
-        if lacks_media or (is_further and not isinstance(first, list) and not locator.blob(first).problem):
+        if any(lacks_media or not locator.blob(file).problem for file in _files_in(value)):
             cause = f"the field {name} names a media file that the sample would lack"
             raise SampleError("record", f"{cause}; name every media column with --media-column, or keep it with --keep")
+
+
+def _files_in(value: Any) -> Iterator[Any]:
+    """Yield the embedded files and the names of media files that a value holds, at any depth."""
+    if isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _files_in(inner)
+    elif is_embedded(value) or (kind_named_by(value) and "\n" not in value.strip()):
+        yield value
 
 
 def _chosen_names(fields: Fields, chosen: str) -> list[str]:
@@ -88,8 +96,10 @@ def _slots(fields: Fields, required: bool) -> list[list[str]]:
         named = kind_named_by(value)
         if column.doubt == 0 or (column.doubt == 1 and named):
             slots.setdefault((named or column.kind or "image", column.slot), []).append(name)
-        elif required or named or is_embedded(value) or (column.kind and "://" in str(value)):
+        elif named or is_embedded(value) or (column.kind and "://" in str(value)):
             doubtful.append(name)
+    if required and not slots:
+        doubtful = doubtful or list(columns)
     groups = list(slots.values()) or [[]]
     if len(groups) == 1:
         groups = [groups[0] + doubtful]

@@ -26,7 +26,10 @@ _ROLES: dict[str, Role] = {
 }
 _LOSS_FLAGS = ("loss", "lossweight", "weight", "lossscale", "lossmask", "train", "training", "trainable", "masked")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
-_OBJECTS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value|type|user)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(
+    r"""(?sx)\s*(?:\[\s*)?\{ (?=.*["'](?:role|from|assistant)["']\s*:) \s*["'](?:role|content|from|value|user|assistant)["']
+    | \s*\[\s*\{ \s*["']type["']\s*:\s*["'](?:text|image|video)"""
+)
 
 
 @dataclass(slots=True)
@@ -62,7 +65,7 @@ def _has_pairs_as_texts(fields: Fields) -> bool:
     """Whether `texts` holds objects, as in The Cauldron, and not a document's paragraphs."""
     texts = fields.peek("texts")
     return isinstance(texts[0] if isinstance(texts, list) and texts else texts, dict) or (
-        fields.is_csv and bool(texts) and bool(_OBJECTS_AS_TEXT.match(texts))
+        fields.is_csv and bool(texts) and bool(_MESSAGES_AS_TEXT.match(texts))
     )
 
 
@@ -74,13 +77,14 @@ def _holds_messages(fields: Fields, name: str) -> bool:
 
 
 def _content(fields: Fields, name: str, value: Any) -> Any:
-    is_list = fields.is_csv and isinstance(value, str) and _OBJECTS_AS_TEXT.match(value)
-    return as_list(value, fields.spelling(name)) if is_list else value
+    """Parse a CSV cell that holds messages or typed parts. Any other JSON there is the text itself."""
+    holds_objects = fields.is_csv and isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
+    return parse_json(value, fields.spelling(name)) if holds_objects else value
 
 
 def _listed(fields: Fields, name: str) -> list[Message]:
     """Read a list whose entries are messages, or pairs of a prompt and its answer."""
-    value = fields.take(name)
+    value = _content(fields, name, fields.take(name))
     is_single = isinstance(value, dict) and any(isinstance(inner, str) for inner in value.values())
     messages: list[Message] = []
     for number, entry in enumerate([value] if is_single else as_list(value, fields.spelling(name)), 1):

@@ -10,7 +10,7 @@ from patchweave.sources.formats.dialects import Message
 from patchweave.sources.formats.spans import timed
 from patchweave.sources.locate import Locator, inline_blob, kind_named_by
 from patchweave.sources.names import quoted
-from patchweave.sources.values import as_text, is_absent
+from patchweave.sources.values import as_text, is_absent, one_or_many
 
 TAG = re.compile(r"<(image|video)>")
 _NAMED_IMAGE = re.compile(r"<img>([^<>\n]+)</img>")
@@ -117,6 +117,14 @@ def _pieces(message: Message, locator: Locator) -> list[_Piece]:
         else:
             text = str(piece) if type(piece) in (int, float) else as_text(piece, message.fields.spelling(message.name))
             pieces += _split(text, locator if message.role != "assistant" else None) if "<" in text else [text]
+    return _with_own_media(pieces, message.fields, locator) if message.fields.first("role", "from") else pieces
+
+
+def _with_own_media(pieces: list[_Piece], turn: Fields, locator: Locator) -> list[_Piece]:
+    """Place the media that a turn lists itself, as Ollama's do: at its placeholders, or else first."""
+    for kind in reversed(_KINDS):
+        if items := [locator.media(kind, value) for value in one_or_many(turn.take(f"{kind}s", kind), kind)]:
+            pieces[:0] = _fill([pieces], [Message("user", "", turn, "")], kind, items)
     return pieces
 
 
