@@ -115,10 +115,10 @@ def test_a_csv_row_past_the_limit_is_rejected_and_not_cut(tmp_path):
 def test_huge_members_of_a_compressed_tar_are_refused_within_a_gigabyte(tmp_path):
     zeros = gzip.compress(bytes(2**24))  # a gzip file may be several, joined
     with open(tmp_path / "a.tar.gz", "wb") as file:
-        for name in ("a.jpg", "b.mp4", "c.txt"):
+        for name, blocks in (("a.jpg", 96), ("b.mp4", 66), ("c.txt", 9)):
             header = tarfile.TarInfo(name)
-            header.size = 96 * 2**24
-            file.write(gzip.compress(header.tobuf()) + zeros * 96)
+            header.size = blocks * 2**24
+            file.write(gzip.compress(header.tobuf()) + zeros * blocks)
         file.write(tar_of(tmp_path / "end.tgz", {"d.png": flat(tmp_path / "d.png", "red").read_bytes()}).read_bytes())
     run("build", tmp_path / "a.tar.gz", "-o", tmp_path / "out", *SMALL_FLAGS, "--ray", "off", preexec_fn=one_gigabyte)
     budget = by_id(patchweave.open(tmp_path / "out").budget())

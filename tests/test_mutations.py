@@ -1,21 +1,24 @@
-"""2,000 seeded mutations of our own fixtures. Each must end as a kept sample, a rejection or a clear error."""
+"""Seeded mutations of our own fixtures. Each must end as a kept sample, a rejection or a clear error."""
 
 import copy
 import json
 import random
 import re
+import zipfile
 from collections import Counter
 
+import datasets
+import msgspec
 import pytest
 import yaml
 
 import patchweave
 from patchweave.config.parsing import gather_settings
 from patchweave.models.resolve import resolve_profile
-from patchweave.sources.discover import expand_sources, read_sources
-from patchweave.sources.listing import Listing
-from support import CASES, ROOT, SMALL, built, flat, video
+from reading import read, tar_of
+from support import CASES, ROOT, SMALL, built, flat, video, write_lines
 from test_conversations import MESSAGES, SHAREGPT, typed
+from test_records import MEANINGS, OTHER_FORMATS, REFUSALS, write_csv
 from test_sources import FORMATS, mmc4
 
 ODD_VALUES = [
@@ -106,25 +109,95 @@ def test_mutated_records(tmp_path):
     assert len(budget) > 600 and all(row["parts"] or row["reason"] for row in budget)
 
 
-@pytest.mark.parametrize(
-    "name", ["spreadsheet", "tsv", "json array", "jsonl.gz", "coco", "datasets", "tar.gz", "webdataset"]
-)
-def test_mutated_manifest_files(name, tmp_path):
-    flat(tmp_path / "pictures/red.png", "red"), flat(tmp_path / "pictures/blue.png", "blue")
-    path = FORMATS[name](tmp_path)
-    path = path if path.exists() else tmp_path / "t/00.tar"
-    draws, original, outcomes = random.Random(0), path.read_bytes(), Counter()
-    for _ in range(25):
+def grafted(value, donors, draws):
+    """With a field renamed, or one of another record added, at any depth."""
+    if isinstance(value, list) and value:
+        index = draws.randrange(len(value))
+        return [*value[:index], grafted(value[index], donors, draws), *value[index + 1 :]]
+    if not isinstance(value, dict) or not value:
+        return value
+    name, (other, other_value) = draws.choice(list(value)), draws.choice(donors)
+    if isinstance(value[name], list | dict) and draws.random() < 0.6:
+        return value | {name: grafted(value[name], donors, draws)}
+    return value | {other: draws.choice((other_value, value[name]))}
+
+
+def fields_in(value):
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [*(value.items() if isinstance(value, dict) else ()), *(pair for one in inner for pair in fields_in(one))]
+
+
+def check_mutated_records(folder, seed, count):
+    """Every record gives samples that can be stored and add up, as a line, a table's row and a tar's member."""
+    draws, originals = random.Random(seed), [record for record, _ in MEANINGS + REFUSALS] + OTHER_FORMATS
+    records, donors = [], fields_in(originals)
+    for _ in range(count):
+        record = draws.choice(originals)
+        for _ in range(draws.randint(1, 3)):
+            record = mutated_value(record, draws) if draws.random() < 0.5 else grafted(record, donors, draws)
+        records.append(record)
+    flat(folder / "a.png", "red"), (folder / "v.mp4").touch()
+    rows = [record | {"n": 1} for record in records if isinstance(record, dict) and "ud800" not in json.dumps(record)]
+    members = [
+        pair for n, record in enumerate(records) for pair in ((f"{n}.png", "x"), (f"{n}.json", json.dumps(record)))
+    ]
+    sources = {
+        write_lines(folder / "a.jsonl", map(json.dumps, records)): count,
+        tar_of(folder / "a.tar", members): count,
+        write_csv(folder / "a.csv", rows): len(rows),
+    }
+    settings = draws.choice(({}, {}, {"keep": "label,messages.role"}, {"prompt": "Q"}, {"media_column": "image"}))
+    for source, expected in sources.items():
+        samples = read(source, **settings)
+        assert len({sample.origin for sample in samples}) == expected
+        for sample in samples:
+            assert msgspec.json.encode(sample) and sample.id
+            assert not sample.turns or sum(turn.num_parts for turn in sample.turns) == len(sample.parts)
+
+
+def test_mutated_records_in_each_container(tmp_path):
+    for seed in range(4):
+        check_mutated_records(tmp_path, seed, 250)
+
+
+def saved_to_disk(folder):
+    datasets.Dataset.from_parquet(str(FORMATS["datasets"](folder)), cache_dir=folder).save_to_disk(folder / "saved")
+    return next(folder.glob("saved/*.arrow"))
+
+
+def zipped(folder):
+    with zipfile.ZipFile(folder / "a.json.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(FORMATS["json array"](folder), "a.json")
+    return folder / "a.json.zip"
+
+
+CONTAINERS = {
+    **{name: FORMATS[name] for name in ("spreadsheet", "tsv", "json array", "jsonl.gz", "coco", "datasets", "tar.gz")},
+    "webdataset": lambda folder: FORMATS["webdataset"](folder).with_name("00.tar"),
+    "arrow": saved_to_disk,
+    "zip": zipped,
+}
+
+
+def outcomes_of_mutated_file(path, seed, count):
+    draws, original, outcomes = random.Random(seed), path.read_bytes(), Counter()
+    for _ in range(count):
         path.write_bytes(mutated_bytes(original, draws))
         try:
-            found = read_sources(expand_sources([str(path)]), gather_settings(None, {})[0], Counter())
-            samples = [
-                sample for entry in found for sample in (entry.read() if isinstance(entry, Listing) else [entry])
-            ]
-            outcomes["rejection" if any(sample.problem for sample in samples) else "read"] += 1
+            samples = read(path)
+            assert msgspec.json.encode(samples)
+            outcomes["rejection" if any(sample.problem for sample in samples) else f"{len(samples)} read"] += 1
         except patchweave.UsageError as error:
             outcomes["error"] += path.name in str(error)
-    assert outcomes.total() == 25 > outcomes["read"]
+    path.write_bytes(original)
+    return outcomes
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_mutated_manifest_files(name, tmp_path):
+    flat(tmp_path / "pictures/red.png", "red"), flat(tmp_path / "pictures/blue.png", "blue")
+    outcomes = outcomes_of_mutated_file(CONTAINERS[name](tmp_path), 0, 50)
+    assert outcomes.total() == 50 and outcomes["error"] + outcomes["rejection"] > 0
 
 
 def test_mutated_configs(tmp_path):

@@ -448,14 +448,14 @@ def test_a_tars_other_members_are_fields(tmp_path):
 
 
 def test_no_secret_or_absolute_path_is_published(tmp_path):
-    private = flat(tmp_path / "private place/a.png", "red")
+    private = flat(tmp_path / "hush-hush place/a.png", "red")
     urls = [
         "https://me:hunter2@example.org/a.png",
         "https://example.org/a.png?X-Amz-Signature=hunter2",
         "https://example.org/a.png?oh=00_hunter2hunter2hunter2",
         "s3://me:hunter2@bucket/a.png",
     ]
-    places = [*urls, str(private), f"file://{private}", "C:\\private\\a.png"]
+    places = [*urls, str(private), f"file://{private}", "C:\\hush-hush\\a.png"]
     records = [
         record
         for place in places
@@ -475,7 +475,7 @@ def test_no_secret_or_absolute_path_is_published(tmp_path):
     published += b"".join(
         p.read_bytes() for p in (tmp_path / "out").rglob("*") if p.is_file() and "state" not in p.parts
     )
-    assert not re.findall(rb"hunter2|private|" + os.fsencode(tmp_path.name), published)
+    assert not re.findall(rb"hunter2|hush-hush|" + os.fsencode(tmp_path.name), published)
 
 
 def test_harmless_queries_and_ids_stay_whole(files):

@@ -27,7 +27,8 @@ _ROLES: dict[str, Role] = {
 _LOSS_FLAGS = ("loss", "lossweight", "weight", "lossscale", "lossmask", "train", "training", "trainable", "masked")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 _MESSAGES_AS_TEXT = re.compile(
-    r"""(?sx)\s*(?:\[\s*)?\{ (?=.*["'](?:role|from|assistant)["']\s*:) \s*["'](?:role|content|from|value|user|assistant)["']
+    r"""(?sx)\s*(?:\[\s*)?\{ (?=.*["'](?:role|from|assistant)["']\s*:)
+        \s*["'](?:role|content|from|value|user|assistant)["']
     | \s*\[\s*\{ \s*["']type["']\s*:\s*["'](?:text|image|video)"""
 )
 
