@@ -5,31 +5,34 @@ start while this process imports.
 """
 
 import contextlib
+import itertools
+import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import replace
 
-from patchweave.config.parsing import gather_settings, parse_settings
+from patchweave.config.parsing import COMPARABLE, gather_settings, parse_settings
 from patchweave.config.settings import Location, Settings
-from patchweave.errors import PatchweaveError, UsageError
+from patchweave.errors import PatchweaveError, SourceError, UsageError
 from patchweave.executors.workers import Workers
 from patchweave.report.progress import progress_bar
 from patchweave.storage import files
 
 if TYPE_CHECKING:
     from patchweave.build.counting import Count
-    from patchweave.build.driver import BuildSummary
+    from patchweave.build.summary import BuildSummary
     from patchweave.loading.dataset import Dataset
     from patchweave.plan.profile import Profile
     from patchweave.shards.verify import Verification
 
-Sources = Location | Sequence[Location]
+Sources = Location | Iterable[Any]  # a path, several, or records
 
 _WATCH_PAUSE_SECONDS = 1
+_log = logging.getLogger(__name__)
 
 
 class NothingKept(PatchweaveError):
@@ -49,31 +52,49 @@ def build(
 ) -> "BuildSummary":
     """Build a dataset, or resume or extend it. Raises PatchweaveError if nothing was kept.
 
-    With `watch` it goes on until interrupted. If that is a function, it gets the summary of each change.
+    `sources` are paths, or any iterable of records. With `watch` it goes on until interrupted. If that is a function,
+    it gets the summary of each change.
     """
     chosen, *others = map(_with_absolute_paths, gather_settings(config, settings))
     if others:
-        raise UsageError("a dataset has one model; only count takes several")
-    listed, root = _listed(sources), files.absolute(output)
-    with progress_bar() as on_progress, _workers("patchweave.build.unit", listed, chosen) as workers:
+        raise UsageError(f"a dataset has one value of each of {', '.join(COMPARABLE)}; only count takes several")
+    (locations, records), root = _locations_or_records(sources), files.absolute(output)
+    if watch and locations is None:
+        raise UsageError("watch is for files; a stream is built as it comes, until it ends")
+    if chosen.job.reuse == root:
+        raise UsageError("reuse names another dataset; a build always reuses its own output")
+    with progress_bar() as on_progress, _workers("patchweave.build.unit", locations, chosen) as workers:
         from patchweave.build.driver import building
+        from patchweave.build.feed import Feed
 
-        with building(listed, root, chosen, workers, on_progress, bool(watch)) as build_once:
-            summary, vanished = build_once(), None
-            while watch:
-                has_news = summary.processed or summary.removed or summary.repaired_shards
-                if callable(watch) and (has_news or summary.vanished != vanished):
-                    watch(summary)
-                # Looking at a large folder should not take most of the time.
-                time.sleep(_WATCH_PAUSE_SECONDS + (0 if summary.processed else 2 * summary.seconds))
-                vanished, summary = summary.vanished, build_once()
+        with building(Feed(locations, records), root, chosen, workers, on_progress, bool(watch)) as build_once:
+            summary = _watch(build_once, watch if callable(watch) else lambda _: None) if watch else build_once()
     if not summary.samples:
         raise NothingKept(summary)
     return summary
 
 
+def _watch(build_once: Callable[[], "BuildSummary"], on_change: Callable[["BuildSummary"], object]) -> NoReturn:
+    """Build again and again. Report the first pass, each that changed something, and each new reason to wait."""
+    vanished = waiting_for = None
+    while True:
+        started = time.monotonic()
+        try:
+            summary = build_once()
+        except SourceError as error:
+            if waiting_for != (place := str(error).partition(":")[0]):
+                _log.warning("waiting: %s", error)
+            waiting_for = place
+        else:
+            if summary.processed or summary.removed or summary.repaired_shards or summary.vanished != vanished:
+                on_change(summary)
+            vanished, waiting_for = summary.vanished, None
+            started = time.monotonic() if summary.processed else started
+        time.sleep(_WATCH_PAUSE_SECONDS + 2 * (time.monotonic() - started))  # mere looking gets a third of the time
+
+
 def count(sources: Sources, *, config: Location | None = None, **settings: Any) -> Any:
-    """Return the budget as a pyarrow.Table, from headers. `model` may be a list, which gives a row for each model."""
+    """Return the budget as a pyarrow.Table, from headers. A list for `model`, say, gives a row for each value."""
     with counting(sources, gather_settings(config, settings)) as result:
         return result.table()
 
@@ -81,12 +102,12 @@ def count(sources: Sources, *, config: Location | None = None, **settings: Any) 
 @contextlib.contextmanager
 def counting(sources: Sources, variants: Sequence[Settings]) -> Iterator["Count"]:
     """Count the sources under each of `variants`, which differ only in what is written."""
-    listed, variants = _listed(sources), list(map(_with_absolute_paths, variants))
-    with progress_bar() as on_progress, _workers("patchweave.build.counting", listed, variants[0]) as workers:
-        from patchweave.build.counting import count_sources
+    (locations, records), variants = _locations_or_records(sources), list(map(_with_absolute_paths, variants))
+    with progress_bar() as on_progress, _workers("patchweave.build.counting", locations, variants[0]) as workers:
+        from patchweave.build.counting import count_feed
+        from patchweave.build.feed import Feed
 
-        with count_sources(listed, variants, workers, on_progress) as result:
-            yield result
+        yield count_feed(Feed(locations, records), variants, workers, on_progress)
 
 
 def open(location: Location, **cache_settings: Any) -> "Dataset":
@@ -119,8 +140,23 @@ def write_report(
     write_page(source, output, ids, samples, seed)
 
 
-def _listed(sources: Sources) -> list[str]:
-    return [files.absolute(source) for source in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+def _locations_or_records(sources: Sources) -> tuple[list[str] | None, Iterable[Any] | None]:
+    """Tell paths from records by the first entry. Standard input, which is `-`, gives neither."""
+    if isinstance(sources, Mapping):
+        raise UsageError("give an iterable of records, such as a list of them or one split of a dataset, not a mapping")
+    entries = [sources] if isinstance(sources, str | os.PathLike) else sources
+    first: list[Any] = []
+    if isinstance(entries, Iterator):
+        first = list(itertools.islice(entries, 1))
+        entries = itertools.chain(first, entries)
+    elif isinstance(entries, list | tuple | Set):
+        first = list(itertools.islice(entries, 1)) or [""]
+    if not any(isinstance(entry, str | os.PathLike) for entry in first):
+        return None, entries
+    paths = list(entries)
+    if "-" in paths and len(paths) > 1:
+        raise UsageError("standard input (-) must be the only source")
+    return (None if "-" in paths else list(map(files.absolute, paths))), None
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
@@ -130,11 +166,12 @@ def _with_absolute_paths(settings: Settings) -> Settings:
             raise UsageError(f"the media folder {folder} does not exist")
         if not entry.is_folder:
             raise UsageError(f"--media takes a folder, and {folder} is a file; unpack it, and name the folder")
-    return replace(settings, sources=replace(settings.sources, media=folders))
+    job = replace(settings.job, reuse=settings.job.reuse and files.absolute(settings.job.reuse))
+    return replace(settings, sources=replace(settings.sources, media=folders), job=job)
 
 
-def _workers(task_module: str, sources: Sequence[str], settings: Settings) -> Workers:
+def _workers(task_module: str, sources: Sequence[str] | None, settings: Settings) -> Workers:
     # Up to the first pattern, every node must see the sources.
-    fixed = dict.fromkeys(re.sub(r"/[^/]*[*?[{].*", "", source) or "/" for source in sources)
-    paths = (*list(fixed)[:20], *settings.sources.media)
+    fixed = dict.fromkeys(re.sub(r"/[^/]*[*?[{].*", "", source) or "/" for source in sources or ())
+    paths = (*list(fixed)[:20], *settings.sources.media, *filter(None, [settings.job.reuse]))
     return Workers(settings.job, settings.job.stall_seconds, (task_module,), paths)

@@ -1,17 +1,21 @@
 """`count`: budget rows from headers alone, through the planner that `build` uses."""
 
-import contextlib
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from patchweave import watchdog
+from patchweave.build.feed import Feed
+from patchweave.build.listing import Findings, Inputs, Spool
 from patchweave.build.planning import Tokeniser, prepare, prober
 from patchweave.build.progress import OnProgress, Progress
-from patchweave.build.unit import blame
+from patchweave.build.scheduling import Naming
+from patchweave.build.unit import Unit, blame
 from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, UsageError
 from patchweave.executors.tasks import Task
@@ -20,13 +24,12 @@ from patchweave.media.items import Probe
 from patchweave.models.resolve import resolve_profile
 from patchweave.plan.budget import BudgetRow, rejected_row
 from patchweave.plan.facts import ImageFacts, VideoFacts
-from patchweave.plan.profile import Markers, Profile
+from patchweave.plan.profile import Profile
 from patchweave.samples import Blob, Media, Sample
-from patchweave.sequence.vocabulary import Vocabulary, load_vocabulary, with_chat_template
+from patchweave.sequence.vocabulary import Vocabulary, vocabulary_of
 from patchweave.shards.schema import budget_table
-from patchweave.sources.discover import expand_sources
-from patchweave.state.inventory import Inventory
-from patchweave.state.units import Unit, count_seconds
+from patchweave.state.ids import Ids
+from patchweave.state.units import cut_units
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,42 +52,56 @@ class Count:
     inputs: int
     other_files: dict[str, int]
     results: Iterator[Counted]  # in input order, as they are asked for
+    unused_fields: dict[str, int]
 
     def table(self) -> Any:
         return pa.concat_tables(budget_table(counted.rows) for counted in self.results)
 
 
-@contextlib.contextmanager
-def count_sources(
-    sources: Sequence[str], variants: Sequence[Settings], workers: Workers, on_progress: OnProgress
-) -> Iterator[Count]:
-    """List the sources, and have workers count them as the results are asked for."""
-    expanded, profiles = expand_sources(sources), _profiles(variants)
-    with Inventory(variants[0], count_seconds) as inventory:
-        inventory.read(expanded, workers, 0, lambda count: on_progress(Progress(count)))
-        inventory.refuse_empty()
-        cuts = inventory.pending_cuts()
-        workers.start(inventory.seconds)
-        workers.share(CountJob(variants[0], profiles, _vocabularies(profiles, inventory), inventory.size == 1))
+def count_feed(feed: Feed, variants: Sequence[Settings], workers: Workers, on_progress: OnProgress) -> Count:
+    """List the inputs, and have workers count them as the results are asked for."""
+    settings, findings = variants[0], Findings()
+    feed.sources()
+    profiles = _profiles(variants)
 
-        def results() -> Iterator[Counted]:
-            done, seconds = 0, 0.0
-            tasks = (Task(count_unit, Unit(0, inventory.samples(cut)), blame=blame) for cut in cuts)
-            for cut, counted in zip(cuts, workers.map(tasks), strict=True):
-                done, seconds = done + cut.inputs, seconds + cut.seconds
-                on_progress(Progress(done, inventory.size, seconds / inventory.seconds))
-                yield counted
+    def start_for_listing(_seconds: float) -> None:
+        if settings.job.ray:
+            workers.start(0)
 
-        yield Count(profiles, inventory.size, inventory.other_files, results())
+    listed = Inputs(Spool())
+    for batch in filter(None, feed.batches(settings, workers, findings, 0, start_for_listing)):
+        listed.add(batch, findings.inputs)
+        findings.add(batch.findings)
+        on_progress(Progress(findings.inputs))
+    findings.refuse_empty()
+    findings.refuse_absent_fields(settings.dataset.keep)
+    everything, naming = np.arange(len(listed)), Naming(listed, settings.sources.duplicate_ids == "reject")
+    naming.claim(Ids(listed.rows["id"][:0]), everything)
+    # A header takes about as long whatever the file's size, unless a video's packets must be read.
+    headers = np.where(listed.items["seconds"] > 0.02, 6e-4 + listed.items["seconds"] / 1000, 1e-4)
+    seconds = listed.rows["seconds"] + np.bincount(listed.items_of(everything)[1], headers, len(listed))
+    cuts = list(cut_units(seconds, everything, settings.job.shard_samples, is_last=True))
+    workers.start(total := float(seconds.sum()))
+    workers.share(CountJob(settings, profiles, _vocabularies(profiles, findings.has_text), len(listed) == 1))
+
+    def results() -> Iterator[Counted]:
+        done = 0.0
+        tasks = (Task(count_unit, naming.unit_of(cut), blame=blame) for cut in cuts)
+        for cut, counted in zip(cuts, workers.map(tasks), strict=True):
+            done += seconds[cut].sum()
+            on_progress(Progress(int(cut[-1]) + 1, len(listed), done / total))
+            yield counted
+
+    return Count(profiles, len(listed), findings.other_files, results(), findings.unused_fields)
 
 
 def count_facts(name: str, facts: ImageFacts | VideoFacts, variants: Sequence[Settings]) -> Count:
     """Count a picture or video that exists only as numbers."""
     profiles = _profiles(variants)
     media = Media("video" if isinstance(facts, VideoFacts) else "image", name, (Blob(name),))
-    job = CountJob(variants[0], profiles, (None,) * len(profiles), keep_facts=True)
-    counted = count_unit(job, Unit(0, (Sample(name, name, (media,)),)), lambda _: Probe(media, facts))
-    return Count(profiles, 1, {}, iter([counted]))
+    job = CountJob(variants[0], profiles, _vocabularies(profiles, has_text=False), keep_facts=True)
+    counted = count_unit(job, Unit([pickle.dumps(Sample(name, name, (media,)))]), lambda _: Probe(media, facts))
+    return Count(profiles, 1, {}, iter([counted]), {})
 
 
 def count_unit(job: CountJob, unit: Unit, probe: Callable[[Media], Probe] | None = None) -> Counted:
@@ -92,7 +109,7 @@ def count_unit(job: CountJob, unit: Unit, probe: Callable[[Media], Probe] | None
     # A lone sample's breakdown tries other frame rates, so it needs whole timelines.
     probe = probe or prober(job.settings, () if job.keep_facts else job.profiles)
     rows, facts = [], []
-    for position, sample in enumerate(unit.samples):
+    for position, sample in enumerate(unit.samples()):
         with watchdog.watching(position):
             for profile, tokenise in zip(job.profiles, _tokenisers(job), strict=True):
                 try:
@@ -117,10 +134,5 @@ def _profiles(variants: Sequence[Settings]) -> tuple[Profile, ...]:
     return profiles
 
 
-def _vocabularies(profiles: Sequence[Profile], inventory: Inventory) -> tuple[Vocabulary | None, ...]:
-    @functools.cache
-    def load(reference: str, markers: Markers) -> Vocabulary:
-        vocabulary = load_vocabulary(reference, markers)
-        return with_chat_template(vocabulary, reference) if inventory.has_conversations else vocabulary
-
-    return tuple(load(profile.tokenizer, profile.markers) if inventory.has_text else None for profile in profiles)
+def _vocabularies(profiles: Sequence[Profile], has_text: bool) -> tuple[Vocabulary | None, ...]:
+    return tuple(vocabulary_of(p) if has_text or p.counts_with_tokenizer else None for p in profiles)

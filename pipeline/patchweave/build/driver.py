@@ -1,206 +1,263 @@
-"""The driver's side of `build`: list the inputs, find what is left, run it, and record it."""
+"""The driver's side of `build`: list the inputs, have `state` say what to do, hand out the units, and record them."""
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Iterator
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+import numpy as np
+from msgspec.structs import replace
 
+from patchweave.build.feed import Feed
+from patchweave.build.identify import identify
 from patchweave.build.job import BuildJob, build_job
+from patchweave.build.listing import Findings, Inputs, waves
 from patchweave.build.progress import OnProgress, Progress
-from patchweave.build.unit import blame, build_unit, encode_unit
+from patchweave.build.scheduling import Cut, Naming, cut_segment
+from patchweave.build.summary import BuildSummary, summarise
+from patchweave.build.unit import Edit, Unit, UnitResult, blame, build_unit, encode_unit
 from patchweave.config.settings import Settings
-from patchweave.errors import Rejection
+from patchweave.errors import UsageError
 from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
-from patchweave.plan.budget import Totals, add_totals
-from patchweave.samples import Sample
-from patchweave.sequence.vocabulary import with_chat_template
 from patchweave.shards import manifest as layout
-from patchweave.shards.manifest import Manifest
-from patchweave.sources.discover import expand_sources
 from patchweave.state import output
-from patchweave.state.backlog import Backlog, find_backlog
-from patchweave.state.inventory import Inventory, Stamp
-from patchweave.state.receipts import Receipt, read_receipt, write_receipt
-from patchweave.state.retire import without_inputs
-from patchweave.state.units import Unit, build_seconds, threads_for
-from patchweave.storage import files
+from patchweave.state.decide import NO_PARTNER, Action, Decision, decide, spare_damaged_shards
+from patchweave.state.earlier import Earlier, Shelf, reused_shelf, shelf_of
+from patchweave.state.ids import Ids
+from patchweave.state.inputs import INPUT, UNKNOWN, Flag, Indices, has, version_of
+from patchweave.state.ledger import Ledger
+from patchweave.state.settings import first_difference
+from patchweave.state.units import threads_for
 
 _ENCODER_COST = 30  # times the cost of making patches
-_RECORDERS = 8
-
-
-class BuildSummary(Struct, frozen=True, kw_only=True):
-    """The whole dataset, then what this run did to it."""
-
-    output: str
-    samples: int
-    inputs: int
-    totals: Totals
-    context: int
-    size_bytes: int
-    shards: int
-    vanished: int  # inputs that stay in the dataset although the sources no longer have them
-    processed: int = 0
-    unchanged: int = 0
-    changed: int = 0
-    removed: int = 0
-    repaired_shards: int = 0
-    unsettled: int = 0  # inputs that `watch` is waiting for
-    other_files: dict[str, int] = {}  # not media, by extension
-    executor: str | None = None  # `processes`, `ray` or `cluster`; None if there was no work
-    seconds: float = 0
-
-
-def summarise(root: str, manifest: Manifest, **this_run: object) -> BuildSummary:
-    return BuildSummary(
-        output=root,
-        samples=sum(shard.samples for shard in manifest.shards),
-        inputs=sum(shard.inputs for shard in manifest.shards),
-        totals=manifest.totals,
-        context=manifest.context,
-        size_bytes=sum(file.size for shard in manifest.shards for file in shard.files.values()),
-        shards=len(manifest.shards),
-        vanished=manifest.vanished_inputs,
-        **this_run,  # type: ignore[arg-type]
-    )
+_LONG_SECONDS = 72  # a job with that much work in tars starts before they are all listed
+_WHERE_FROM = ("place", "label", "source", "stamp")
 
 
 @contextlib.contextmanager
 def building(
-    sources: Sequence[str], root: str, settings: Settings, workers: Workers, on_progress: OnProgress, watching: bool
+    feed: Feed, root: str, settings: Settings, workers: Workers, on_progress: OnProgress, is_watching: bool
 ) -> Iterator[Callable[[], BuildSummary]]:
     """Claim the output, and yield a function that brings it up to date with the sources."""
-    expanded, job = expand_sources(sources), build_job(root, settings)
+    if not is_watching:
+        feed.sources()  # names an absent one before any weights are downloaded
+    old = layout.read_manifest(settings.job.reuse) if settings.job.reuse else None
+    job = build_job(root, settings, output.read_output(root)[0] or old)
+    reused = reused_shelf(settings.job.reuse, old, job.description) if settings.job.reuse and old else None
 
     def build_once() -> BuildSummary:
         nonlocal job
-        summary = _build_once(job, expanded, workers, on_progress, watching)
-        job = dataclasses.replace(job, settings=replace(settings, job=replace(settings.job, retry=False)))
+        description, before = output.read_output(root)  # again, since another build may have come and gone
+        if description and (difference := first_difference(description, job.description)):
+            raise UsageError(f"{root} was built with {difference}. Use the same settings, or another output.")
+        with contextlib.closing(Ledger(root, held, before, job.description, job.files)) as ledger:
+            try:
+                summary = _Build(job, feed, ledger, reused, workers, on_progress).run(is_watching)
+            except layout.DamagedFile as error:
+                if error.root == root:
+                    ledger.report_damaged_file(error.path)
+                raise
+        if job.settings.job.retry:
+            job = dataclasses.replace(job, settings=replace(settings, job=replace(settings.job, retry=False)))
         return summary
 
-    # Workers stop before the output is tidied and unlocked.
-    with output.claimed(root, job.description), workers:
+    with output.claimed(root) as held, workers:  # workers stop before the output is tidied and unlocked
         yield build_once
 
 
-def _build_once(
-    job: BuildJob, sources: Sequence[str], pool: Workers, on_progress: OnProgress, watching: bool
-) -> BuildSummary:
-    """Brings a claimed output up to date with the sources."""
-    started, root = time.monotonic(), job.root
-    with Inventory(job.settings, build_seconds) as inventory:
-        inventory.read(
-            sources, pool, job.settings.job.settle_seconds * watching, lambda count: on_progress(Progress(count))
+class _Build:
+    """One pass over the sources."""
+
+    def __init__(
+        self, job: BuildJob, feed: Feed, ledger: Ledger, reused: Shelf | None, workers: Workers, on_progress: OnProgress
+    ) -> None:
+        self._job, self._feed, self._ledger, self._workers, self._on_progress = job, feed, ledger, workers, on_progress
+        self._built, self._reused = ledger.built, [reused] if reused else []
+        self._findings, self._counts = Findings(), Counter[str]()
+        self._ids: Ids | None = None
+        self._running: dict[int, tuple[float, Indices]] = {}  # each unit's seconds, and its inputs' partners
+        self._inputs, self._seconds, self._done_seconds, self._is_listed = 0, 0.0, 0.0, False
+
+    def run(self, is_watching: bool) -> BuildSummary:
+        started, ledger = time.monotonic(), self._ledger
+        self._workers.share(self._job)
+        units: dict[int, Unit] = {}
+
+        def tasks() -> Iterator[Task | None]:
+            for unit in self._units(is_watching):
+                yield Task(build_unit, units.setdefault(unit.number, unit), blame=blame) if unit else None
+
+        def then(_: Task, result: UnitResult) -> Task | None:
+            return None if result.waiting_loans is None else Task(encode_unit, result, wants_gpu=True)
+
+        for task, result in self._workers.run(tasks(), then, ledger.tick):
+            self._record(units.pop(result.receipt.shard.number if result.receipt else task.argument.number), result)
+        manifest, retired_bytes = ledger.finish(ledger.first_position + self._findings.inputs)
+        left = {shard.name for shard in manifest.shards}
+        is_left = {index: self._built.receipts[index].shard.name in left for index in ledger.damage}
+        fates = ("it was built again", "its sources are gone, so it stays as it is; restore either, or --prune it")
+        return summarise(
+            self._job.root,
+            manifest,
+            **self._counts,
+            repaired_shards=len(is_left) - sum(is_left.values()),
+            damaged=[f"{problem}; {fates[is_left[index]]}" for index, problem in ledger.damage.items()],
+            retired_bytes=retired_bytes,
+            other_files=self._findings.other_files,
+            unused_fields=self._findings.unused_fields,
+            executor=self._workers.name,
+            seconds=time.monotonic() - started,
         )
-        if not watching and not files.stat(f"{root}/{layout.SETTINGS}"):
-            inventory.refuse_empty()
-        if inventory.has_conversations:
-            job = dataclasses.replace(job, vocabulary=with_chat_template(job.vocabulary, job.profile.tokenizer))
-            output.refuse_other_files(root, job.files)
-        backlog = find_backlog(root, inventory, job.settings.job)
-        has_work = bool(backlog.cuts or backlog.repairs or backlog.retirements)
-        if has_work:
-            output.begin(root, job.description, job.files, backlog.first_number)
-            _retire(job, backlog)
-            _run_units(job, backlog, inventory, pool, on_progress)
-    finished = [backlog.finished[number] for number in sorted(backlog.finished)]
-    manifest = Manifest(
-        **asdict(job.description),
-        totals=add_totals(totals for _, totals in finished),
-        vanished_inputs=backlog.verdicts["vanished"],
-        shards=[shard for shard, _ in finished if shard.inputs],
-    )
-    if finished and (has_work or not _is_committed(root, manifest)):
-        output.commit(root, manifest)
-    return summarise(
-        root,
-        manifest,
-        processed=sum(cut.inputs for cut in backlog.cuts.values()),
-        unchanged=backlog.verdicts["unchanged"],
-        changed=backlog.verdicts["changed"],
-        removed=backlog.verdicts["removed"],
-        repaired_shards=len(backlog.repairs),
-        unsettled=inventory.unsettled,
-        other_files=inventory.other_files,
-        executor=pool.name,
-        seconds=time.monotonic() - started,
-    )
 
+    def _start(self, seconds: float) -> None:
+        store = self._job.store
+        self._workers.start(seconds * (_ENCODER_COST if store.has_encoder else 1), store.has_encoder)
 
-def _is_committed(root: str, manifest: Manifest) -> bool:
-    if files.stat(f"{root}/{layout.UNFINISHED}") or not files.stat(f"{root}/{layout.MANIFEST}"):
-        return False
-    return files.read_bytes(f"{root}/{layout.MANIFEST}") == layout.to_json(manifest)
+    def _start_for_listing(self, packed_seconds: float = 0) -> None:
+        """Unless Ray was asked for, or the job is plainly long, child processes list and the choice waits for that."""
+        if self._job.settings.job.ray or (packed_seconds > _LONG_SECONDS and not len(self._built.inputs)):
+            self._start(packed_seconds)
 
+    def _may_start(self) -> bool:
+        """Tell whether what is listed so far can be decided without the rest."""
+        if len(self._built.inputs):
+            return self._feed.is_stream and not self._ledger.damage
+        has_fields = self._findings.kept_fields >= set(self._job.settings.dataset.keep)
+        return has_fields and (self._feed.is_stream or self._workers.name is not None)
 
-def _retire(job: BuildJob, backlog: Backlog) -> None:
-    for number, keys in backlog.retirements.items():
-        receipt = without_inputs(job.root, job.description, read_receipt(job.root, number), keys)
-        backlog.finished[number] = (receipt.shard, receipt.totals)
+    def _units(self, is_watching: bool) -> Iterator[Unit | None]:
+        settings, findings = self._job.settings, self._findings
+        settle_seconds = settings.job.settle_seconds * is_watching
+        batches = self._feed.batches(settings, self._workers, findings, settle_seconds, self._start_for_listing)
+        noted = (self._show_progress() or batch for batch in batches)  # type: ignore[func-returns-value]
+        for wave in waves(noted, findings, self._ledger.first_position, self._may_start, self._feed.is_stream):
+            if wave is None:
+                yield None
+                continue
+            listed, self._is_listed = wave
+            if self._is_listed and not len(self._built.inputs) and (findings.inputs or not is_watching):
+                findings.refuse_empty()
+                findings.refuse_absent_fields(settings.dataset.keep)
+            yield from self._wave_units(listed, self._decide(listed))
 
+    def _decide(self, listed: Inputs) -> Decision:
+        ledger, built, settings = self._ledger, self._built, self._job.settings.job
+        shelves = [built.stored, *(shelf.stored for shelf in self._reused)]
+        is_migrating = has(built.inputs, Flag.is_unplaced)
+        if len(built.inputs) or self._reused:
+            identify(listed, built.inputs, shelves, settings.retry, self._workers, self._start_for_listing)
+        ledger.is_updated[built.shard_of(np.flatnonzero(is_migrating))] = True
+        is_open = ledger.actions == Action.undecided
+        if not self._is_listed:
+            is_open &= np.isin(built.inputs["place"], listed.rows["place"])
+        sources = self._feed.source_hashes() if self._is_listed else None
+        decision = decide(listed.rows, built.inputs, settings, sources, is_open)
+        if ledger.damage:
+            spare_damaged_shards(decision, built.inputs, built.shard_of(np.arange(len(is_open))))
+        ledger.actions[is_open] = decision.built[is_open]
+        self._counts["unchanged"] += int((decision.listed == Action.keep).sum())
+        self._counts["unsettled"] += int(has(listed.rows, Flag.is_unsettled).sum())
+        self._counts["removed"] += int(((decision.built == Action.remove) & has(built.inputs, Flag.has_sample)).sum())
+        # What was only touched or moved is noted, so that the next build need not hash it again.
+        (kept,) = np.nonzero(decision.listed == Action.keep)
+        for name in _WHERE_FROM:
+            moved = kept[listed.rows[name][kept] != built.inputs[name][decision.partners[kept]]]
+            built.inputs[name][decision.partners[moved]] = listed.rows[name][moved]
+            ledger.is_updated[built.shard_of(decision.partners[moved])] = True
+        return decision
 
-def _run_units(job: BuildJob, backlog: Backlog, inventory: Inventory, pool: Workers, on_progress: OnProgress) -> None:
-    seconds = sum(cut.seconds for cut in backlog.cuts.values())
-    total = sum(cut.inputs for cut in backlog.cuts.values())
-    pool.start(seconds * (_ENCODER_COST if job.store.has_encoder else 1), job.store.has_encoder)
-    pool.check_paths(f"{job.root}/{layout.SETTINGS}")
-    pool.share(job)
-    stamps: dict[int, list[Stamp]] = {}
-
-    def tasks() -> Iterator[Task]:
-        for number in backlog.repairs:
-            unit, stamps[number] = _repair_unit(read_receipt(job.root, number), inventory)
-            yield Task(build_unit, unit, blame=blame)
+    def _wave_units(self, listed: Inputs, decision: Decision) -> Iterator[Unit]:
+        has_work, built, settings = decision.has_work, self._built, self._job.settings
+        if not has_work.any():
+            return
+        is_edit = decision.partners != NO_PARTNER
+        # Cutting as a stopped build did, and leaving out what it finished, gives the bytes of an unbroken build.
+        is_cut = has_work.copy()
+        is_cut[is_edit] |= has(built.inputs, Flag.is_recent)[decision.partners[is_edit]]
+        earlier = self._earlier(self._edits_recent(decision))
+        self._ids = self._ids or Ids(built.inputs["id"][~self._frees_id()])
+        naming = Naming(listed, settings.sources.duplicate_ids == "reject")
+        cuts: list[tuple[int, Cut]] = []
+        for start, stop in itertools.pairwise([0, *listed.segment_stops]):
+            naming.claim(self._ids, start + np.flatnonzero((has_work & ~is_edit)[start:stop]))
+            chosen, is_last = start + np.flatnonzero(is_cut[start:stop]), self._is_listed and stop == len(listed)
+            for cut in cut_segment(listed, chosen, earlier, settings.job.shard_samples, is_last):
+                if len(rows := cut.rows[has_work[cut.rows]]):
+                    cuts.append((self._ledger.take_number(), dataclasses.replace(cut, rows=rows)))
+        left = sum(cut.seconds for _, cut in cuts)
+        self._inputs, self._seconds = self._inputs + int(has_work.sum()), self._seconds + left
+        self._start(left if self._is_listed else left * self._feed.times_longer(len(listed)))
+        is_first = not self._ledger.has_begun
+        self._ledger.begin()
+        if is_first:
+            self._workers.check_paths(f"{self._job.root}/{layout.SETTINGS}")
+        self._show_progress()
         # Long videos first, so that none is left running alone at the end.
-        for number, cut in sorted(backlog.cuts.items(), key=lambda entry: -entry[1].seconds * (entry[1].inputs == 1)):
-            stamps[number] = inventory.stamps(cut)
-            yield Task(
-                build_unit,
-                Unit(number, inventory.samples(cut), threads=threads_for(cut, seconds, pool.count)),
-                blame=blame,
-            )
+        for number, cut in sorted(cuts, key=lambda entry: -entry[1].seconds * (entry[1].seconds > 6)):
+            threads = threads_for(cut.seconds, left if self._is_listed else math.inf, self._workers.count)
+            yield replace(self._unit(listed, decision, naming, earlier, number, cut), threads=threads)
+            left -= cut.seconds
 
-    def then(task: Task, built: Receipt) -> Task | None:
-        return (
-            Task(encode_unit, built, wants_gpu=True) if job.store.has_encoder and task.function is build_unit else None
-        )
+    def _frees_id(self) -> np.typing.NDArray[np.bool_]:
+        """Tell which built inputs give up their ids. A pruned sample's is not given to another in the same build."""
+        return np.asarray((self._ledger.actions == Action.remove) & ~has(self._built.inputs, Flag.has_sample))
 
-    done, done_seconds = 0, 0.0
-    on_progress(Progress(0, total))
-    recording: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(_RECORDERS) as recorders:
-        for _, built in pool.run(tasks(), then):
-            number = built.shard.number
-            recording.append(recorders.submit(_record, job, built, stamps.pop(number)))
-            while recording and (recording[0].done() or len(recording) > 2 * _RECORDERS):
-                recording.popleft().result()
-            backlog.finished[number] = (built.shard, built.totals)
-            if cut := backlog.cuts.get(number):
-                done, done_seconds = done + cut.inputs, done_seconds + cut.seconds
-                on_progress(Progress(done, total, done_seconds / seconds))
-        for future in recording:
-            future.result()
+    def _edits_recent(self, decision: Decision) -> bool:
+        return bool((has(self._built.inputs, Flag.is_recent) & ~np.isin(decision.built, (0, Action.keep))).any())
 
+    def _earlier(self, with_recent: bool) -> Earlier:
+        own = shelf_of(self._built)
+        is_sound = np.array([media.file.path not in self._ledger.damaged_media for media in own.media], bool)
+        usable = is_sound & (with_recent | ~self._ledger.is_recent)
+        return Earlier([(own, usable), *((shelf, np.ones(len(shelf.media), bool)) for shelf in self._reused)])
 
-def _repair_unit(receipt: Receipt, inventory: Inventory) -> tuple[Unit, list[Stamp]]:
-    samples, stamps = [], []
-    for stamp in map(Stamp._make, receipt.stamps):
-        lost = Sample(
-            stamp.key,
-            stamp.key,
-            problem=Rejection("missing", f"{stamp.key}: its shard was damaged, and the sources no longer have it"),
-        )
-        samples.append(inventory.sample(stamp.key) or lost)
-        stamps.append(inventory.stamp(stamp.key)[0] or stamp._replace(fingerprint=0, home=0))
-    return Unit(receipt.shard.number, tuple(samples), receipt.shard.revision), stamps
+    def _unit(
+        self, listed: Inputs, decision: Decision, naming: Naming, earlier: Earlier, number: int, cut: Cut
+    ) -> Unit:
+        built, partners = self._built, decision.partners[cut.rows]
+        positions = listed.rows["position"][cut.rows]
+        is_edit = partners != NO_PARTNER
+        positions[is_edit] = built.inputs["position"][partners[is_edit]]  # an edit keeps its place and its id
+        order = np.argsort(positions, kind="stable")
+        chosen, partners = cut.rows[order], partners[order]
+        inputs, edits = listed.rows[chosen], {}
+        inputs["position"] = positions[order]
+        for place in np.flatnonzero(partners != NO_PARTNER).tolist():
+            row = int(partners[place])
+            shard, before = int(built.shard_of(np.array(row))), built.inputs[row]
+            name, offset = built.receipts[shard].shard.name, row - int(built.input_starts[shard])
+            edits[place], inputs["id"][place] = Edit(name, offset, built.id_of(row), int(before["lost"])), before["id"]
+        contents = listed.items["content"][listed.items_of(chosen)[0]]
+        holdings = earlier.holdings(contents[contents != UNKNOWN], cut.media_file)
+        self._running[number] = (cut.seconds, partners)
+        return replace(naming.unit_of(chosen), number=number, inputs=inputs.tobytes(), edits=edits, earlier=holdings)
 
+    def _record(self, unit: Unit, result: UnitResult) -> None:
+        ledger, built = self._ledger, self._built
+        ledger.record(unit.number, result.receipt)
+        seconds, partners = self._running.pop(unit.number)
+        for place, kind in result.declined.items():
+            row, partners[place] = partners[place], NO_PARTNER
+            ledger.actions[row], ledger.is_updated[built.shard_of(row)] = Action.vanished, True
+            built.inputs["declined"][row] = version_of(np.frombuffer(unit.inputs, INPUT)[place : place + 1])[0]
+            built.inputs["flags"][row] |= int(Flag.is_unreadable) * (kind == "unreadable")
+        replaced = partners[partners != NO_PARTNER]
+        ledger.actions[replaced] = Action.remove
+        before = built.inputs[replaced]
+        is_outdated = has(before, Flag.is_outdated)
+        self._counts["rewritten"] += int(is_outdated.sum())
+        self._counts["changed"] += int((~is_outdated & ~has(before, Flag.is_damaged)).sum())
+        self._counts["processed"] += len(partners)
+        self._counts["decoded_items"] += result.decoded_items
+        self._done_seconds += seconds
+        self._show_progress()
 
-def _record(job: BuildJob, built: Receipt, stamps: list[Stamp]) -> None:
-    write_receipt(job.root, replace(built, stamps=list(stamps)))
-    files.remove(f"{job.root}/state/staging/{built.shard.name}.arrow")
+    def _show_progress(self) -> None:
+        if self._is_listed and self._seconds:
+            self._on_progress(Progress(self._counts["processed"], self._inputs, self._done_seconds / self._seconds))
+        else:
+            self._on_progress(Progress(self._findings.inputs))

@@ -8,10 +8,11 @@ import numpy as np
 
 from patchweave import watchdog
 from patchweave.build.job import BuildJob
-from patchweave.build.planning import LostItem, Prepared, Tokeniser, lose, prepare, prober
+from patchweave.build.planning import Prepared, Tokeniser, lose, prepare, prober
 from patchweave.errors import SampleError
 from patchweave.plan.budget import BudgetRow, rejected_row
 from patchweave.plan.overflow import Row, items_of
+from patchweave.plan.profile import ItemPlan
 from patchweave.samples import Media, Sample, part_id
 from patchweave.sequence.assemble import assemble
 from patchweave.sequence.attachment import attach_previous
@@ -21,7 +22,7 @@ from patchweave.stores.source import PlannedItem
 
 
 class Items(Protocol):
-    """Where a sample's items go. Each has a row there, and one that is there already is not decoded again."""
+    """Where a sample's items go. Each gets a number there, and one that is there already is not decoded again."""
 
     def find(self, media: Media, record: ItemRecord) -> int | None: ...
 
@@ -51,46 +52,47 @@ def build_sample(sample: Sample, tools: Tools, items: Items, threads: int = 1) -
     try:
         while True:
             prepared = prepare(sample, job.profile, job.settings, tools.tokenise, tools.probe, lost)
-            try:
-                item_rows = _store_items(prepared, tools, items, threads)
+            numbers, failures = _store_items(sample, prepared, tools, items, threads)
+            if not failures:
                 break
-            except LostItem as error:
-                lost[error.media] = lose(sample, error)
+            lost |= failures
     except SampleError as error:
         return BuiltSample(rejected_row(sample.id, job.profile, error.rejection), {})
-    parts = {
-        part_id(sample.id, number) if prepared.budget.status == "split" else sample.id: _columns(
-            row, prepared, job, rows
-        )
-        for number, (row, rows) in enumerate(zip(prepared.rows, item_rows, strict=True), 1)
-    }
+    parts = {}
+    for part, row in enumerate(prepared.rows, 1):
+        own = [numbers[prepared.probes[item.number].media, item.plan] for item in items_of(row)]
+        name = part_id(sample.id, part) if prepared.budget.status == "split" else sample.id
+        parts[name] = _columns(row, prepared, job, own)
     return BuiltSample(prepared.budget, parts)
 
 
-def _store_items(prepared: Prepared, tools: Tools, items: Items, threads: int) -> list[list[int]]:
-    """Make a sample's new items, and add them only once all have decoded. Return the items' rows for each part."""
-    planned = [[(prepared.probes[item.number], item.plan) for item in items_of(row)] for row in prepared.rows]
+def _store_items(
+    sample: Sample, prepared: Prepared, tools: Tools, items: Items, threads: int
+) -> tuple[dict[tuple[Media, ItemPlan], int], dict[Media, str]]:
+    """Make a sample's new items, and add them only once all have been tried.
+
+    Return the number that `items` gave each, and why a web document lost those that it did.
+    """
+    limits = tools.job.settings.sources
+    planned = ((prepared.probes[item.number], item.plan) for row in prepared.rows for item in items_of(row))
     sources = {
-        (probe.media, plan): PlannedItem(probe, plan, tools.store.patching, tools.job.settings.sources, threads)
-        for part in planned
-        for probe, plan in part
+        (probe.media, plan): PlannedItem(probe, plan, tools.store.patching, limits, threads) for probe, plan in planned
     }
-    rows = {key: row for key, item in sources.items() if (row := items.find(key[0], item.record)) is not None}
-    new = {key: item for key, item in sources.items() if key not in rows}
+    with watchdog.paused():  # finding an item reads all its bytes
+        numbers = {key: n for key, item in sources.items() if (n := items.find(key[0], item.record)) is not None}
+    new = {key: item for key, item in sources.items() if key not in numbers}
     *offsets, size = itertools.accumulate(map(tools.store.max_bytes, new.values()), initial=0)
+    made, failures = {}, {}
     with tools.scratch.holding(size):
-        ends = [_make(item, at, tools) for item, at in zip(new.values(), offsets, strict=True)]
+        for (key, item), offset in zip(new.items(), offsets, strict=True):
+            try:
+                made[key] = offset, tools.store.make(item, tools.scratch, offset)
+            except SampleError as error:
+                failures[key[0]] = lose(sample, error)
         with watchdog.paused():
-            for (key, item), offset, piece_ends in zip(new.items(), offsets, ends, strict=True):
-                rows[key] = items.add(key[0], item.record, tools.scratch.payload(offset, piece_ends))
-    return [[rows[probe.media, plan] for probe, plan in part] for part in planned]
-
-
-def _make(item: PlannedItem, offset: int, tools: Tools) -> list[int]:
-    try:
-        return tools.store.make(item, tools.scratch, offset)
-    except SampleError as error:
-        raise LostItem(item.probe.media, error) from None
+            for key, place in made.items():
+                numbers[key] = items.add(key[0], new[key].record, tools.scratch.payload(*place))
+    return numbers, failures
 
 
 def _columns(row: Row, prepared: Prepared, job: BuildJob, item_rows: list[int]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from patchweave.cli.flags import print_json
 from patchweave.report.words import counted, in_time
 
 if TYPE_CHECKING:
-    from patchweave.build.driver import BuildSummary
+    from patchweave.build.summary import BuildSummary
 
 
 def build_command(

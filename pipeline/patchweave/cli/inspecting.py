@@ -6,12 +6,13 @@ import click
 import pyarrow.compute as pc
 
 from patchweave import api
-from patchweave.build.driver import summarise
+from patchweave.build.summary import summarise
 from patchweave.cli.flags import print_json
 from patchweave.errors import PatchweaveError
 from patchweave.loading.dataset import Dataset, StoredSample
 from patchweave.report.terminal import print_sample, print_summary, vanished_notice
 from patchweave.report.words import counted, inert
+from patchweave.samples import printable
 from patchweave.shards.schema import POSITION_COLUMNS, item_cells
 
 
@@ -33,7 +34,8 @@ def show_command(location: str, sample_id: str | None, as_json: bool) -> None:
 
 
 def _find(dataset: Dataset, sample_id: str) -> StoredSample:
-    """By id, or else by position."""
+    """Find a sample by id, or else by position."""
+    sample_id = printable(sample_id)
     try:
         return dataset[sample_id]
     except KeyError:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import sys
 from typing import Any
@@ -97,12 +98,18 @@ def demo(folder: str, output: str | None, **settings: Any) -> None:
     demo_command(folder, output, settings)
 
 
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(inert(record.getMessage(), keep_lines=True), err=True)
+
+
 def main() -> None:
     # This process does no heavy arithmetic, and thread pools and arenas only slow its start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     atexit.register(gc.freeze)  # the collection at exit takes a tenth of a short command's time
+    logging.getLogger("patchweave").addHandler(_LogLines())
     try:
         patchweave(standalone_mode=False)
     except click.ClickException as error:

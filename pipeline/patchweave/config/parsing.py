@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import itertools
 import math
 import os
 import re
@@ -34,18 +35,19 @@ FIELDS = {
     for group, record in Settings.__annotations__.items()
     for name, hint in record.__annotations__.items()
 }
+COMPARABLE = ("model", "fps", "max_frames", "size", "context")  # `count` takes several values of each
 
 
 def gather_settings(config: Location | None, given: Mapping[str, Any]) -> list[Settings]:
-    """Lay `given` over the YAML file `config`, and return the settings for each model that they name."""
+    """Lay `given` over the YAML file `config`, and return settings for each combination of listed values."""
     given = {name: value for name, value in given.items() if value is not None and value != ()}
     values = _read_config(config) if config else {}
     if given.keys() & {"fps", "frames"}:  # either replaces the file's way of sampling
         values = {name: value for name, value in values.items() if name not in ("fps", "frames")}
     values |= given
-    named = values.get("model")
-    models = named if isinstance(named, list | tuple) and named else [named]
-    return [parse_settings(values | {"model": model}) for model in dict.fromkeys(models)]
+    several = {name: values[name] for name in COMPARABLE if isinstance(values.get(name), list | tuple)}
+    choices = itertools.product(*(value or [None] for value in several.values()))
+    return list(dict.fromkeys(parse_settings(values | dict(zip(several, one, strict=True))) for one in choices))
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
@@ -58,6 +60,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
             raise UsageError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         if value is not None:
             records[FIELDS[name].record][name] = _parse_value(name, value)
+    if str(records["job"].get("force_prune")).lower() == "true":
+        records["job"]["prune"] = True
     if records["dataset"].keys() >= {"fps", "frames"}:
         raise UsageError("fps and frames are two ways to sample a video; give one of them")
     try:
@@ -80,6 +84,13 @@ def _parse_value(name: str, value: Any) -> Any:
     if name == "ray" and value is False:  # YAML reads `off` as false
         return "off"
     return _TEXT_PARSERS[name](value) if name in _TEXT_PARSERS and isinstance(value, str) else value
+
+
+def _parse_size(text: str) -> str:
+    if match := re.fullmatch(r"\s*(\d{1,5})\s*[xX*,]\s*(\d{1,5})\s*", text):
+        side = round(math.sqrt(int(match[1]) * int(match[2])))
+        raise UsageError(f"size is one number, the side of a square; for as many pixels as {text}, type --size {side}")
+    return text
 
 
 def _parse_encoding(text: str) -> str:
@@ -143,6 +154,7 @@ def _read_config(path: Location) -> dict[str, Any]:
 _TEXT_PARSERS: dict[str, Callable[[str], Any]] = {
     "context": parse_context,
     "fps": _parse_rate,
+    "size": _parse_size,
     "encoding": _parse_encoding,
     "media": lambda folder: [folder],
     "keep": lambda names: [name.strip() for name in names.split(",") if name.strip()],

@@ -56,7 +56,7 @@ class SourceSettings(Struct, frozen=True, kw_only=True):
     text_column: Annotated[str | None, Help("NAME", "The table's column of captions, or none.")] = None
     id_column: Annotated[str | None, Help("NAME", "The table's column of ids.")] = None
     encoding: Annotated[str, Help("NAME", "Of manifests and captions.  [utf-8]")] = "utf-8-sig"
-    duplicate_ids: Literal["reject", "rename"] = "reject"
+    duplicate_ids: Literal["rename", "reject"] = "rename"
     frame_rate: Annotated[float, Meta(ge=1e-3, le=1e6)] = 1.0
     max_image_pixels: Count = 300_000_000
     max_video_pixels: Count = 80_000_000
@@ -81,6 +81,8 @@ class JobSettings(Struct, frozen=True, kw_only=True):
     shard_samples: Count = 4096
     retry: Annotated[bool, Help("", "Try rejected inputs again.", build_only=True)] = False
     prune: Annotated[bool, Help("", "Remove inputs that the sources no longer have.", build_only=True)] = False
+    force_prune: Annotated[bool, Help("", "Prune even most of a source, or one that cannot be read.", True)] = False
+    reuse: Annotated[str | None, Help("OLD", "Take unchanged items from that dataset, without decoding.", True)] = None
     stall_seconds: Annotated[float, Meta(gt=0, le=1e6)] = 60
     settle_seconds: Annotated[float, Meta(ge=0, le=1e6)] = 5
 

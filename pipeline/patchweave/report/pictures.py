@@ -1,7 +1,6 @@
 """A few frames of a stored item, as the model gets them."""
 
 import base64
-import functools
 import io
 
 import msgspec
@@ -10,12 +9,11 @@ from PIL import Image
 
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import PatchweaveError
-from patchweave.loading.dataset import Dataset, StoredSample
+from patchweave.loading.dataset import StoredSample
 from patchweave.media.canvas import Pixels, canvas_for
 from patchweave.media.items import decode, probe
 from patchweave.plan.facts import VideoFacts
-from patchweave.samples import Media
-from patchweave.state.receipts import Receipt, read_receipt
+from patchweave.state.receipts import origin_of_item
 from patchweave.storage import files
 
 _FILMSTRIP_FRAMES = 6
@@ -37,26 +35,17 @@ def pictures_of(sample: StoredSample, number: int) -> list[tuple[str, float]]:
     return [(_data_uri(frame, side), item.frame_seconds[index]) for index, frame in zip(chosen, frames, strict=False)]
 
 
-@functools.lru_cache(maxsize=2)
-def _receipt(dataset: Dataset, number: int) -> Receipt:
-    return read_receipt(dataset.root, number)
-
-
 def _source_frames(sample: StoredSample, number: int, chosen: list[int]) -> list[Pixels]:
     dataset, item = sample.dataset, sample.media[number]
     position, row = dataset.locate(sample.index)
     shard = dataset.manifest.shards[position]
-    receipt = _receipt(dataset, shard.number)
-    media = msgspec.convert(receipt.origins[dataset.sample_table(position).columns(row)["item_rows"][number]], Media)
+    media = origin_of_item(dataset.root, shard, int(dataset.sample_table(position).columns(row)["item_rows"][number]))
+    if media is None:
+        return []
     for blob in media.blobs:
         entry = files.stat(blob.location) if blob.location else None
         is_whole_file = blob.offset is None and not blob.inner
-        if (
-            receipt.shard != shard
-            or not entry
-            or entry.modified_ns != blob.modified_ns
-            or (is_whole_file and entry.size != blob.size)
-        ):
+        if not entry or entry.modified_ns != blob.modified_ns or (is_whole_file and entry.size != blob.size):
             return []
     found = probe(media, SourceSettings())
     indices = [0]

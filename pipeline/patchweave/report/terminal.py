@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from patchweave.build.driver import BuildSummary
+from patchweave.build.summary import BuildSummary
 from patchweave.loading.dataset import StoredSample
 from patchweave.plan.profile import Profile
 from patchweave.report.breakdown import Breakdown

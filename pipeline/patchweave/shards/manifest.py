@@ -1,6 +1,9 @@
 """dataset.json, the one file that says which shards make up a dataset. docs/format.md is the specification."""
 
+import contextlib
+import json
 import re
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import xxhash
@@ -8,17 +11,18 @@ from msgspec import Struct
 
 from patchweave.errors import DatasetError
 from patchweave.plan.budget import Totals
-from patchweave.shards.description import FORMAT_VERSION, Description
+from patchweave.shards.description import Description
 from patchweave.storage import files
 from patchweave.storage.lock import LOCK
 
+NEWEST_FORMAT = 2
 MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 TABLES = ("samples", "media", "budget")
 RETIRED = "state/retired"
 SETTINGS = "state/settings.json"
-UNFINISHED = "state/unfinished"  # holds the number of the first shard that the running build adds
+FIRST_UNFINISHED = "state/unfinished"  # how release 0.1 marked a running build
 DAMAGED = "state/damaged.json"  # shard numbers, from verify to the next build
 
 _SHARD_PATH = re.compile(r"\w+/[\w-]+\.\w+")
@@ -42,8 +46,9 @@ class Shard(Struct, frozen=True):
     revision: int  # rises each time that inputs are taken out
     inputs: int
     samples: int
-    items: int
-    files: dict[str, ShardFile]  # `samples`, `media` and `budget`
+    items: int  # rows of its media file
+    files: dict[str, ShardFile]  # `samples`, `media` and `budget`; several shards may name one media file
+    positions: tuple[int, int] | None = None  # of its first and last sample
 
     @property
     def name(self) -> str:
@@ -53,7 +58,28 @@ class Shard(Struct, frozen=True):
 class Manifest(Description, frozen=True, kw_only=True):
     totals: Totals
     vanished_inputs: int  # kept, though the latest build no longer found them in its sources
+    outdated_inputs: int = 0  # in shards whose text was rendered under other rules than `text_rules`
+    is_finished: bool = True
+    # Where the next build starts. While one is unfinished, where that one started.
+    next_shard: int | None = None
+    next_position: int = 0
+    file_hashes: dict[str, str] = msgspec.field(default_factory=dict)  # of the files beside this one
     shards: list[Shard]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size for file in {file for shard in self.shards for file in shard.files.values()})
+
+
+class DamagedFile(DatasetError):
+    """A file of a shard is not what dataset.json says."""
+
+    def __init__(self, root: str, path: str, what: str) -> None:
+        super().__init__(root, path, what)
+        self.root, self.path, self.finding = root, path, f"{path} is {what}"
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.finding}. Build that dataset again to make it anew from its sources."
 
 
 def shard_name(number: int, revision: int) -> str:
@@ -74,17 +100,9 @@ def read_manifest(root: str) -> Manifest:
             raise DatasetError(f"{root} is unfinished: its build is running or was stopped. Run it again to resume.")
         raise DatasetError(f"{root} is not a patchweave dataset: it has no {MANIFEST}")
     try:
-        data = files.read_bytes(f"{root}/{MANIFEST}")
-        refuse_other_format(root, data)
-        manifest = msgspec.json.decode(data, type=Manifest)
+        return parse_manifest(root, files.read_bytes(f"{root}/{MANIFEST}"))
     except (msgspec.DecodeError, OSError, UnicodeError) as error:
         raise DatasetError(f"cannot read {root}/{MANIFEST} ({error}); running build again rewrites it") from None
-    for shard in manifest.shards:
-        if sorted(shard.files) != sorted(TABLES) or any(
-            not _SHARD_PATH.fullmatch(f.path) for f in shard.files.values()
-        ):
-            raise DatasetError(f"{root}/{MANIFEST} does not give shard {shard.name} three files inside the dataset")
-    return manifest
 
 
 class _Header(Struct):
@@ -92,12 +110,48 @@ class _Header(Struct):
     format_version: int = 0
 
 
-def refuse_other_format(root: str, data: bytes) -> None:
+def parse_manifest(root: str, data: bytes) -> Manifest:
+    """Decode dataset.json, refusing another program's, a newer format, and paths that leave the dataset."""
     header = msgspec.json.decode(data, type=_Header)
     if header.format != "patchweave":
         raise DatasetError(f"{root} is not a patchweave dataset: its {MANIFEST} is another program's")
-    if header.format_version != FORMAT_VERSION:
+    if not 1 <= header.format_version <= NEWEST_FORMAT:
         raise DatasetError(
-            f"{root} has format version {header.format_version}, which is newer than the version {FORMAT_VERSION} "
+            f"{root} has format version {header.format_version}, which is newer than the version {NEWEST_FORMAT} "
             "that this patchweave reads; upgrade patchweave"
         )
+    manifest = msgspec.json.decode(data, type=Manifest)
+    for shard in manifest.shards:
+        is_inside = all(_SHARD_PATH.fullmatch(file.path) for file in shard.files.values())
+        if sorted(shard.files) != sorted(TABLES) or not is_inside:
+            raise DatasetError(f"{root}/{MANIFEST} does not give shard {shard.name} three files inside the dataset")
+    if not all(re.fullmatch(r"\w[\w.-]*", name) for name in manifest.file_hashes):
+        raise DatasetError(f"{root}/{MANIFEST} names a file outside the dataset")
+    return manifest
+
+
+@contextlib.contextmanager
+def sized_copy(root: str, file: ShardFile) -> Iterator[str]:
+    """Yield a local path of a shard's file, which has at least the right size."""
+    entry = files.stat(f"{root}/{file.path}")
+    if entry is None or entry.size != file.size:
+        raise DamagedFile(root, file.path, "damaged: its size is not the recorded one" if entry else "missing")
+    with files.local_copy(f"{root}/{file.path}") as path:
+        yield path
+
+
+@contextlib.contextmanager
+def checked_copy(root: str, file: ShardFile) -> Iterator[str]:
+    """Yield a local path of a shard's file, once its bytes have been checked against their hash."""
+    with sized_copy(root, file) as path:
+        if not file.matches(path):
+            raise DamagedFile(root, file.path, "damaged: its hash is not the recorded one")
+        yield path
+
+
+def report_damage(root: str, numbers: Sequence[int]) -> None:
+    """Leave the numbers of damaged shards in the state, for the next build to check again."""
+    if numbers:
+        files.write_bytes(root, DAMAGED, json.dumps(numbers).encode())
+    else:
+        files.remove(f"{root}/{DAMAGED}")

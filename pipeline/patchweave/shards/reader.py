@@ -1,5 +1,6 @@
 """Zero-copy views of a shard's files."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,20 @@ def _map(path: str) -> tuple[Any, list[Any]]:
 class SampleTable:
     def __init__(self, path: str) -> None:
         _, (batch,) = _map(path)
-        self.ids = batch["id"]
+        self.batch, self.ids, present = batch, batch["id"], batch.schema.names
+        self.positions = as_numpy(batch["position"], np.int64) if "position" in present else None
         self.position_offsets = as_numpy(batch["input_ids"].offsets, np.int64)
         self.item_offsets = as_numpy(batch["item_rows"].offsets, np.int64)
-        self.values = {name: as_numpy(batch[name].values, dtype) for name, dtype in schema.LIST_COLUMNS.items()}
+        self.values = {
+            name: as_numpy(batch[name].values, dtype) if name in present else np.zeros(self.item_offsets[-1], dtype)
+            for name, dtype in schema.LIST_COLUMNS.items()
+        }
+
+    @functools.cached_property
+    def kept(self) -> Any:
+        """The fields of `--keep`, as a record batch."""
+        names = [name for name in self.batch.schema.names if name not in schema.SAMPLES.names]
+        return self.batch.select(names).rename_columns(list(map(schema.kept_field, names)))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -35,9 +46,8 @@ class SampleTable:
         """Return one sample's arrays."""
         positions = slice(*self.position_offsets[row : row + 2].tolist())
         items = slice(*self.item_offsets[row : row + 2].tolist())
-        return {
-            name: values[items if name in schema.ITEM_COLUMNS else positions] for name, values in self.values.items()
-        }
+        spans = dict.fromkeys(schema.POSITION_COLUMNS, positions) | dict.fromkeys(schema.ITEM_COLUMNS, items)
+        return {name: self.values[name][span] for name, span in spans.items() if name != "item_hashes"}
 
 
 class MediaTable:
@@ -50,6 +60,7 @@ class MediaTable:
         self._facts = pa.concat_batches(facts or [pa.RecordBatch.from_pylist([], pa.schema(schema.ITEM_FIELDS))])
         self.grids = as_numpy(self._facts["grid"].values, np.int32).reshape(-1, 3)
         self.is_video = np.array([kind == "video" for kind in self._facts["kind"].to_pylist()], bool)
+        self.sources = self._facts["source"]
         self.step_seconds = as_numpy(self._facts["step_seconds"], np.float64)
         # The edges of all pieces as positions in the mapping, and each item's first and last edge among them.
         edges, firsts, lasts = ([np.zeros(0, np.int64)] for _ in range(3))

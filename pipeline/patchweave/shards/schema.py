@@ -34,9 +34,19 @@ POSITION_COLUMNS: dict[str, Any] = {
     "token_types": np.uint8,
     "roles": np.uint8,
 }
-ITEM_COLUMNS: dict[str, Any] = {"item_rows": np.int32, "item_starts": np.int32, "item_stops": np.int32}
+ITEM_COLUMNS: dict[str, Any] = {
+    "item_rows": np.int32,
+    "item_starts": np.int32,
+    "item_stops": np.int32,
+    "item_hashes": np.uint64,
+}
 LIST_COLUMNS = POSITION_COLUMNS | ITEM_COLUMNS
-SAMPLES = pa.schema({"id": pa.string()} | {n: pa.large_list(pa.from_numpy_dtype(t)) for n, t in LIST_COLUMNS.items()})
+SAMPLES = pa.schema(
+    {"id": pa.string()}
+    | {name: pa.large_list(pa.from_numpy_dtype(dtype)) for name, dtype in LIST_COLUMNS.items()}
+    | {"position": pa.int64()}
+)
+_KEPT_PREFIX = "meta."
 
 _BUDGET_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 BUDGET = pa.schema({name: _BUDGET_TYPES.get(kind, pa.string()) for name, kind in BudgetRow.__annotations__.items()})
@@ -65,12 +75,22 @@ def budget_table(rows: Sequence[BudgetRow]) -> Any:
     return pa.table({name: [getattr(row, name) for row in rows] for name in BUDGET.names}, BUDGET)
 
 
-def read_budget_table(source: Any) -> Any:
+def kept_column(field: str) -> str:
+    """Return the sample table's column for a field of `--keep`: its own name, unless the table uses that."""
+    return _KEPT_PREFIX + field if field in SAMPLES.names or field.startswith(_KEPT_PREFIX) else field
+
+
+def kept_field(column: str) -> str:
+    return column.removeprefix(_KEPT_PREFIX)
+
+
+def read_budget_table(source: Any, columns: Sequence[str] = tuple(BUDGET.names)) -> Any:
     """Read a shard's budget from a path or stream. A column that is newer than the file gets its default."""
     with pq.ParquetFile(source) as file:
-        table = file.read()
-    for field in msgspec.structs.fields(BudgetRow):
-        if field.name not in table.column_names:
+        present = file.schema_arrow.names
+        table = file.read([name for name in columns if name in present], use_threads=False)
+    for field in msgspec.structs.fields(BudgetRow) if table.num_columns < len(columns) else ():
+        if field.name in columns and field.name not in present:
             default = pa.scalar(field.default, BUDGET.field(field.name).type)
             table = table.append_column(field.name, pa.repeat(default, len(table)))
-    return table.select(BUDGET.names)
+    return table.select(list(columns))

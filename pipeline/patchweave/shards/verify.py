@@ -1,14 +1,15 @@
 """Checks a dataset from its bytes up."""
 
 import contextlib
-import json
-from collections.abc import Iterator
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import xxhash
 from msgspec import Struct
 
 from patchweave.errors import StorageError
@@ -16,8 +17,10 @@ from patchweave.samples import part_id
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import attach_previous
 from patchweave.shards import manifest as layout
-from patchweave.shards.manifest import Manifest, Shard
+from patchweave.shards.description import Description
+from patchweave.shards.manifest import DamagedFile, Manifest, Shard, checked_copy
 from patchweave.shards.reader import MediaTable, SampleTable
+from patchweave.shards.schema import read_budget_table
 from patchweave.storage import files
 
 
@@ -29,28 +32,40 @@ class Verification(Struct, frozen=True):
     vanished: int
 
 
+class Problem(NamedTuple):
+    message: str
+    spoils_media: bool
+
+
 def verify_dataset(root: str) -> Verification:
-    """Leaves the numbers of damaged shards in the dataset's state, for the next build to redo."""
+    """Check every shard, and leave the numbers of damaged ones in the dataset's state for the next build."""
     manifest = layout.read_manifest(root)
+    sharing: defaultdict[str, list[Shard]] = defaultdict(list)
+    for shard in manifest.shards:
+        sharing[shard.files["media"].path].append(shard)
     with ThreadPoolExecutor() as threads:
-        findings = list(threads.map(lambda shard: _first_problem(root, manifest, shard), manifest.shards))
-    damaged = [shard.number for shard, finding in zip(manifest.shards, findings, strict=True) if finding]
+        findings = threads.map(lambda shards: problems_with_shards(root, manifest, shards), sharing.values())
+        damaged = dict(sorted(entry for found in findings for entry in found.items()))
     if damaged and files.stat(f"{root}/{layout.SETTINGS}"):
-        with contextlib.suppress(StorageError):  # a read-only copy cannot be rebuilt either
-            files.write_bytes(root, layout.DAMAGED, json.dumps(damaged).encode())
-    problems = [*filter(None, findings), *_dataset_problems(root, manifest)]
+        with contextlib.suppress(StorageError):  # a read-only copy cannot be built again either
+            layout.report_damage(root, list(damaged))
+    problems = [*dict.fromkeys(problem.message for problem in damaged.values()), *_dataset_problems(root, manifest)]
     samples = sum(shard.samples for shard in manifest.shards)
-    return Verification(len(manifest.shards), samples, problems, damaged, manifest.vanished_inputs)
+    return Verification(len(manifest.shards), samples, problems, list(damaged), manifest.vanished_inputs)
 
 
 def _dataset_problems(root: str, manifest: Manifest) -> Iterator[str]:
     inputs, counted = sum(shard.inputs for shard in manifest.shards), sum(manifest.totals.statuses.values())
     if inputs != counted:
         yield f"{layout.MANIFEST}: its shards hold {inputs:,} inputs, but its totals count {counted:,}"
-    if not files.stat(f"{root}/{layout.TOKENIZER}"):
-        yield f"{layout.TOKENIZER} is missing"
-    if files.stat(f"{root}/{layout.UNFINISHED}"):
-        yield "a later build is running or was stopped; run it again to finish"
+    hashes: dict[str, tuple[Any, str]] = {name: (xxhash.xxh3_128, h) for name, h in manifest.file_hashes.items()}
+    for name, (hasher, digest) in (hashes | {layout.TOKENIZER: (hashlib.sha256, manifest.tokenizer_sha256)}).items():
+        if not files.stat(f"{root}/{name}"):
+            yield f"{name} is missing"
+        elif hasher(files.read_bytes(f"{root}/{name}")).hexdigest() != digest:
+            yield f"{name} is not the file that the dataset was built with"
+    if not manifest.is_finished or files.stat(f"{root}/{layout.FIRST_UNFINISHED}"):
+        yield "the dataset is unfinished: a build is running or was stopped; run it again to finish"
         return
     listed = {file.path for shard in manifest.shards for file in shard.files.values()}
     for table in layout.TABLES:
@@ -59,46 +74,59 @@ def _dataset_problems(root: str, manifest: Manifest) -> Iterator[str]:
                 yield f"{table}/{name} is not part of the dataset"
 
 
-def _first_problem(root: str, manifest: Manifest, shard: Shard) -> str | None:
-    with contextlib.ExitStack() as copies:
-        paths = {}
-        for table, file in shard.files.items():
-            if files.stat(f"{root}/{file.path}") is None:
-                return f"{file.path} is missing"
-            paths[table] = copies.enter_context(files.local_copy(f"{root}/{file.path}"))
-            if not file.matches(paths[table]):
-                return f"{file.path} is damaged: its size or hash is not the recorded one"
+def problems_with_shards(root: str, description: Description, sharing: Sequence[Shard]) -> dict[int, Problem]:
+    """Return the first problem of each of the shards that name one media file, by number."""
+    store, file, problems = description.open_store(), sharing[0].files["media"], {}
+    try:
+        with _naming(file.path), checked_copy(root, file) as path:
+            media = MediaTable(path, store)
+            for row in range(len(media)):
+                if problem := store.problem_with(record := media.record(row), media.payload(row)):
+                    raise _Unsound(f"{file.path}: {record.source!r} {problem}")
+    except _Unsound as error:
+        return {shard.number: Problem(str(error), spoils_media=True) for shard in sharing}
+    for shard in sharing:
         try:
-            problem = next(_content_problems(manifest, shard, paths), None)
-        except (pa.ArrowException, OSError, ValueError, LookupError) as error:
-            problem = f"it cannot be read ({error})"
-    return problem and f"shard {shard.name}: {problem}"
+            with _naming(f"shard {shard.name}"):
+                _check_tables(root, description, shard, media)
+        except _Unsound as error:
+            problems[shard.number] = Problem(str(error), spoils_media=False)
+    return problems
 
 
-def _content_problems(manifest: Manifest, shard: Shard, paths: dict[str, str]) -> Iterator[str]:
-    store = manifest.open_store()
-    samples, media = SampleTable(paths["samples"]), MediaTable(paths["media"], store)
-    budget = pq.ParquetFile(paths["budget"]).read().to_pydict()
+class _Unsound(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedFile as error:
+        raise _Unsound(error.finding) from None
+    except (pa.ArrowException, OSError, ValueError, LookupError) as error:  # a file with a right hash and wrong content
+        raise _Unsound(f"{what}: it cannot be read ({error})") from None
+
+
+def _check_tables(root: str, description: Description, shard: Shard, media: MediaTable) -> None:
+    with checked_copy(root, shard.files["samples"]) as path, checked_copy(root, shard.files["budget"]) as budget_path:
+        samples = SampleTable(path)
+        budget = read_budget_table(budget_path, ("id", "status", "parts", "sequence_tokens")).to_pydict()
     if (len(budget["id"]), len(samples), len(media)) != (shard.inputs, shard.samples, shard.items):
-        yield "its tables do not have the recorded numbers of rows"
+        raise _Unsound(f"shard {shard.name}: its tables do not have the recorded numbers of rows")
     expected_ids = [
         part_id(name, part + 1) if status == "split" else name
         for name, status, parts in zip(budget["id"], budget["status"], budget["parts"], strict=True)
         for part in range(parts)
     ]
     if expected_ids != samples.ids.to_pylist() or sum(budget["sequence_tokens"]) != samples.position_offsets[-1]:
-        yield "its budget does not account for its samples"
-    if np.unique(samples.values["item_rows"]).tolist() != list(range(len(media))):
-        yield "its samples do not use exactly its media rows"
-    for row in range(len(media)):
-        if problem := store.problem_with(media.record(row), media.payload(row)):
-            yield f"{media.record(row).source!r} {problem}"
+        raise _Unsound(f"shard {shard.name}: its budget does not account for its samples")
     for row, name in enumerate(expected_ids):
-        if not _is_consistent(manifest, samples.columns(row), media):
-            yield f"the tags, items and attachment of {name!r} disagree"
+        if not _is_consistent(description, samples.columns(row), media):
+            raise _Unsound(f"shard {shard.name}: the tags, items and attachment of {name!r} disagree")
 
 
-def _is_consistent(manifest: Manifest, columns: dict[str, Any], media: MediaTable) -> bool:
+def _is_consistent(manifest: Description, columns: dict[str, Any], media: MediaTable) -> bool:
     ids, starts = columns["input_ids"], columns["item_starts"].tolist()
     if not np.array_equal(columns["attachment"], attach_previous(starts, len(ids))):
         return False

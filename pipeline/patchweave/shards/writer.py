@@ -1,6 +1,7 @@
 """Writes a shard's files, hashing them on the way. A file counts only once a receipt or dataset.json lists it."""
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
+from patchweave.samples import printable
 from patchweave.shards import schema
-from patchweave.shards.manifest import ShardFile
+from patchweave.shards.manifest import Shard, ShardFile, shard_name
 from patchweave.storage import files
 from patchweave.stores.base import Store, as_arrow
 from patchweave.stores.items import ItemRecord, Payload
@@ -114,23 +116,41 @@ class MediaWriter:
             self._cells, self._piece_edges, self._item_edges = [], [0], [0]
 
 
-def sample_table(ids: Sequence[str], samples: Sequence[Mapping[str, Any]]) -> Any:
-    """Join samples, each a buffer for every list column, into one record batch."""
-    columns = [pa.array(ids, pa.string())]
+def sample_table(samples: Sequence[Mapping[str, Any]], kept_fields: Sequence[str]) -> Any:
+    """Join samples into one record batch. Each has a buffer for every list column, and its kept fields as `meta`."""
+    columns = {
+        name: pa.array([s[name] for s in samples], schema.SAMPLES.field(name).type) for name in ("id", "position")
+    }
     for name, dtype in schema.LIST_COLUMNS.items():
         edges = np.cumsum([0, *(len(sample[name]) for sample in samples)], dtype=np.int64)
         values = np.frombuffer(b"".join(sample[name] for sample in samples), dtype)
-        columns.append(pa.LargeListArray.from_arrays(as_arrow(edges), as_arrow(values)))
-    return pa.RecordBatch.from_arrays(columns, schema=schema.SAMPLES)
+        columns[name] = pa.LargeListArray.from_arrays(as_arrow(edges), as_arrow(values))
+    kept = {schema.kept_column(name): _kept_column([s["meta"].get(name) for s in samples]) for name in kept_fields}
+    return pa.record_batch({name: columns[name] for name in schema.SAMPLES.names} | kept)
 
 
-def write_tables(root: str, name: str, samples: Any, budget: Any) -> dict[str, ShardFile]:
-    """Write the sample table and the budget of the shard called `name`."""
+def _kept_column(values: Sequence[Any]) -> Any:
+    """Let Arrow choose a field's type. Values that no one type holds, such as 3 and "n/a", become text."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
+        texts = (v if isinstance(v, str | None) else json.dumps(v, default=str) for v in values)
+        return pa.array([text and printable(text) for text in texts], pa.string())
+
+
+def write_shard(
+    root: str, number: int, revision: int, samples: Any, budget: Any, media: ShardFile, items: int
+) -> Shard:
+    """Write a sample table and its budget, and return the shard that they make with a media file of `items` rows."""
+    name = shard_name(number, revision)
     with new_file(root) as samples_file, new_file(root) as budget_file:
         with pa.ipc.new_file(pa.PythonFile(samples_file, "w"), samples.schema, options=_IPC) as writer:
             writer.write_batch(samples)
         pq.write_table(budget, pa.PythonFile(budget_file, "w"))
-        return {
+        written = {
             "samples": samples_file.publish(f"samples/{name}.arrow"),
+            "media": media,
             "budget": budget_file.publish(f"budget/{name}.parquet"),
         }
+    positions = (samples["position"][0].as_py(), samples["position"][-1].as_py()) if len(samples) else None
+    return Shard(number, revision, len(budget), len(samples), items, written, positions)

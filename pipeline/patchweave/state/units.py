@@ -1,86 +1,64 @@
-"""Cuts the inputs into units. The cuts depend on the inputs alone, never on the number of workers."""
+"""Cuts inputs into units. The cuts depend on the inputs alone, never on the number of workers."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from msgspec import Struct
+import numpy as np
+from numpy.typing import NDArray
 
-from patchweave.samples import Media, Sample
-from patchweave.sources.names import kind_of
+from patchweave.state.inputs import Hashes, Indices
+
+Seconds = NDArray[np.floating]
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.1, 3.0
 _UNITS_AHEAD = 12  # a unit is this share of what is left, so units shrink and all workers end together
+_GROUP_SECONDS, _GROUP_INPUTS = 30, 2**16  # past these, inputs that share media are parted after all
 _MOST_THREADS = 8
-_IMAGE_SECONDS = 2e-3  # however small it is
 
 
-class Unit(Struct, frozen=True):
-    number: int
-    samples: tuple[Sample, ...]
-    revision: int = 0
-    threads: int = 1  # changes only speed
+def sharing_groups(count: int, owners: Indices, stamps: Hashes) -> Indices:
+    """Label each of `count` inputs with the first one that shared items connect it to. `owners` are the items'."""
+    _, firsts, kinds = np.unique(stamps, return_index=True, return_inverse=True)
+    first_owners, labels = owners[firsts][kinds], np.arange(count, dtype=np.int32)
+    while (apart := labels[owners] != labels[first_owners]).any():
+        ends = labels[owners[apart]], labels[first_owners[apart]]
+        np.minimum.at(labels, np.maximum(*ends), np.minimum(*ends))
+        while not np.array_equal(roots := labels[labels], labels):
+            labels = roots
+    return labels
 
 
-@dataclass(frozen=True, slots=True)
-class Cut:
-    """A unit, as a range of positions among the inputs."""
+def cut_units(seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool) -> Iterator[Indices]:
+    """Yield the indices of each unit's inputs. A group stays together, wherever its members stand.
 
-    first: int
-    last: int
-    inputs: int
-    seconds: float
-
-
-def build_seconds(sample: Sample) -> float:
-    """Rough processor time, from file sizes: good enough to size units and draw a progress bar."""
-    seconds = 1e-4
-    for part in sample.parts:
-        if not isinstance(part, Media):
-            seconds += len(part.text) * 5e-7
-        elif part.kind == "video" and part.frame_rate is None:
-            seconds += 0.02 + part.blobs[0].size * 2e-7
-        else:
-            seconds += sum(_IMAGE_SECONDS + blob.size * 8e-9 for blob in part.blobs if not blob.problem)
-    return seconds
+    If nothing follows these inputs, units shrink towards the end.
+    """
+    order = np.argsort(groups, kind="stable")
+    edges = _group_edges(seconds[order], groups[order])
+    done = np.concatenate([[0], np.cumsum(seconds[order], dtype=np.float64)])[edges]
+    start = 0
+    while start < len(edges) - 1:
+        share = (done[-1] - done[start]) / _UNITS_AHEAD if is_last else _MOST_SECONDS
+        target = min(_MOST_SECONDS, max(_LEAST_SECONDS, share))
+        stop = min(int(np.searchsorted(done, done[start] + target)), len(edges) - 1)
+        stop -= bool(done[stop] - done[stop - 1] >= target)  # a long video is a unit of its own
+        stop = max(start + 1, min(stop, int(np.searchsorted(edges, edges[start] + max_inputs, side="right")) - 1))
+        yield np.sort(order[edges[start] : edges[stop]])
+        start = stop
 
 
-def count_seconds(sample: Sample) -> float:
-    seconds = 5e-5
-    for part in sample.parts:
-        if not isinstance(part, Media):
-            seconds += len(part.text) * 5e-7
-        elif kind_of(part.name) != "video":
-            seconds += 1e-4
-        elif part.name.lower().endswith((".mp4", ".mov", ".m4v")):
-            seconds += 6e-4
-        else:
-            seconds += 5e-3 + part.blobs[0].size * 1e-9
-    return seconds
+def _group_edges(seconds: Seconds, groups: Indices) -> Indices:
+    """Return where a unit may end. One logo on every page must not make a whole corpus one unit."""
+    edges = np.flatnonzero(np.diff(groups, prepend=-1, append=-1))
+    totals = np.add.reduceat(seconds, edges[:-1]) if len(groups) else seconds
+    extra = []
+    for group in np.flatnonzero((totals > _GROUP_SECONDS) | (np.diff(edges) > _GROUP_INPUTS)):
+        start, stop = edges[group : group + 2]
+        # The first member's work is not counted, or each question after one long video would decode it again.
+        spent = np.cumsum(seconds[start + 1 : stop]) / _GROUP_SECONDS + np.arange(stop - start - 1) / _GROUP_INPUTS
+        extra.append(start + 1 + np.flatnonzero(np.diff(spent.astype(int), prepend=0)))
+    return np.sort(np.concatenate([edges, *extra])) if extra else edges
 
 
-def cut_units(inputs: Iterable[tuple[int, float, int]], total_seconds: float, max_inputs: int) -> Iterator[Cut]:
-    """`inputs` are position, seconds and group. Neighbours of one group share media, and stay together if they can."""
-    cut: Cut | None = None
-    last_group = 0
-    for position, seconds, group in inputs:
-        target = min(_MOST_SECONDS, max(_LEAST_SECONDS, total_seconds / _UNITS_AHEAD))
-        if cut:
-            shares = group and group == last_group and cut.inputs < max_inputs + 64
-            if not shares and (cut.seconds >= target or seconds >= target or cut.inputs >= max_inputs):
-                yield cut
-                total_seconds, cut = total_seconds - cut.seconds, None
-        cut = (
-            Cut(cut.first, position, cut.inputs + 1, cut.seconds + seconds)
-            if cut
-            else Cut(position, position, 1, seconds)
-        )
-        last_group = group
-    if cut:
-        yield cut
-
-
-def threads_for(cut: Cut, total_seconds: float, workers: int) -> int:
-    """A unit that is a large share of the job may decode its videos on several cores, or it would finish alone."""
-    spare = workers > 1  # threads wait on each other for the GIL, so one more than the cores keeps those full
-    return max(1, min(workers + spare, _MOST_THREADS, math.ceil(8 * workers * cut.seconds / total_seconds)))
+def threads_for(seconds: float, seconds_left: float, workers: int) -> int:
+    """Give a unit threads only for the cores that the work left, its own included, would otherwise leave idle."""
+    return max(1, min(workers, _MOST_THREADS, round(workers * seconds / max(seconds, seconds_left))))
