@@ -132,7 +132,7 @@ def summed_over_ranks(tensor: Tensor) -> Tensor:
 def share_of_loss(model: Flamingo, batch: Batch) -> Tensor:
     """Divided by the labels of all ranks, so that the step is the same however the batch is split."""
     targets = functional.pad(batch["labels"][:, 1:], (0, 1), value=NO_LOSS)
-    wanted = targets != NO_LOSS
+    wanted = (targets != NO_LOSS) & ~batch["is_repeat"][:, None]
     total = functional.cross_entropy(model(batch, wanted), targets[wanted], reduction="sum")
     return total / summed_over_ranks(wanted.sum()).clamp(min=1)
 
@@ -145,7 +145,7 @@ def train(settings: argparse.Namespace) -> Flamingo:
     if settings.batch_size % world_size:
         raise patchweave.UsageError(f"--batch-size {settings.batch_size} cannot be split over {world_size} ranks")
     recipe = {"context": settings.context, "pack": True, "window": True, "max_items": settings.max_items}
-    recipe |= {"next_image_probability": settings.next_image_probability, "rank": rank, "world_size": world_size}
+    recipe |= {"next_image_probability": settings.next_image_probability}
     loaders = [patchweave.Loader(path, settings.batch_size // world_size, **recipe) for path in settings.datasets]
     mixture = patchweave.Mixture(loaders, settings.loss_weights or [1.0] * len(loaders))
     manifest = loaders[0].manifest

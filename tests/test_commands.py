@@ -135,3 +135,30 @@ import sys, patchweave
 patchweave.open({str(tmp_path / "out")!r})[0].media[0].tokens, next(iter(patchweave.Loader({str(tmp_path / "out")!r})))
 print([name for name in ("ray", "av", "torch", "PIL", "onnxruntime") if name in sys.modules])"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_count_compares_several_values_in_one_table(media):
+    flags = ("--fps", "1", "--fps", "1/2", "--context", "4k", "--context", "8k", "--store", "encoded")
+    heading, *rows = (line.split() for line in run("count", media, *flags).stdout.splitlines()[:5])
+    assert " ".join(heading) == "positions median largest window past it packed rows rejected disk"
+    assert [row[1:4] + row[6:10] for row in rows] == [
+        ["fps=1", "context=4096", "12,164", "4,096", "25%", "2", "1"],
+        ["fps=1", "context=8192", "12,164", "8,192", "25%", "2", "1"],
+        ["fps=0.5", "context=4096", "6,284", "4,096", "25%", "2", "1"],
+        ["fps=0.5", "context=8192", "6,284", "8,192", "0%", "1", "1"],
+    ]
+    assert rows[0][12] == "to" and rows[0][-1] == "encoded"
+
+
+def test_each_compared_value_counts_as_it_does_alone(media):
+    together = patchweave.count(media, size=[32, 64], max_frames=[3, 5]).to_pylist()
+    alone = patchweave.count(media, size=64, max_frames=3).to_pylist()
+    (name,) = {row["model"] for row in together if "size=64" in row["model"] and "max_frames=3" in row["model"]}
+    assert [row | {"model": "vit-b16"} for row in together if row["model"] == name] == alone and len(together) == 16
+
+
+def test_summaries_list_unused_fields(media, tmp_path):
+    records = [{"parts": [{"text": text}], "licence": "x", "\x1b[2Jscore": 1} for text in "ab"]
+    source = write_lines(tmp_path / "a.jsonl", records)
+    for output in (run("count", source).stdout, run("build", source, "-o", tmp_path / "out", *SMALL_FLAGS).stdout):
+        assert "licence (2 records)" in output and "\\x1b[2Jscore" in output

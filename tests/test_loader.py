@@ -1,5 +1,6 @@
 import itertools
 import json
+import multiprocessing
 import pickle
 import random
 from collections import Counter
@@ -10,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import patchweave
-from patchweave.loading.order import Recipe, Source, plan_epoch
+from patchweave.loading.order import Source, plan_epoch
 from patchweave.loading.packing import pack
 from patchweave.loading.pytorch import TorchLoader
-from support import SMALL, built, noise, write_lines
+from patchweave.loading.recipe import Recipe
+from patchweave.loading.windows import choose_window
+from support import SMALL, built, flat, noise, write_lines
 
 
 def documents(folder, name, count, words):
@@ -44,7 +47,9 @@ def other(tmp_path_factory):
 
 
 def ids_of(batches):
-    return [row for batch in batches for row in batch["sample_ids"]]
+    """The ids in each row, without repeats."""
+    rows = (pair for batch in batches for pair in zip(batch["sample_ids"], batch["is_repeat"], strict=True))
+    return [[] if is_repeat else row for row, is_repeat in rows]
 
 
 def assert_same(batches, expected):
@@ -91,7 +96,8 @@ def test_a_packed_row_is_its_samples_side_by_side(dataset):
             )
             assert (batch["labels"][row, start:] == -100).all()
             edges += [(row + 1) * 100] * (start < 100)
-        assert batch["cu_seqlens"].tolist() == edges
+        assert all(batch[name].tolist() == edges for name in ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k"))
+        assert batch["max_length_q"] == batch["max_length_k"] == max(np.diff(edges))
         assert all(
             np.array_equal(a, b)
             for a, b in zip(np.split(batch["patches"], batch["item_offsets"][1:])[:-1], patches, strict=True)
@@ -202,7 +208,113 @@ def test_packed_rows_are_99_percent_full(sigma):
         .clip(1, 4096)
         .astype(np.int64)
     )
-    source = Source(lengths, np.ones_like(lengths), np.array([0, len(lengths)]), None)
-    assert (
-        lengths.sum() / 4096 / plan_epoch([source], Recipe(4096, True, None, True, 0, None, "samples"), 0).rows >= 0.99
-    )
+    source = Source(np.arange(len(lengths)), lengths, np.ones_like(lengths), np.zeros_like(lengths), None)
+    assert lengths.sum() / 4096 / plan_epoch([source], Recipe(4096, pack=True), 0).rows >= 0.99
+
+
+@pytest.mark.parametrize("names_epochs", [False, True])
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_loop_that_takes_exactly_the_length_gets_whole_epochs(dataset, packs, names_epochs):
+    loader = patchweave.Loader(dataset, 1, context=50, pack=packs, max_items=3, prefetch=0)
+    steps, orders = len(loader), set()
+    for epoch in range(8):
+        if names_epochs:
+            loader.set_epoch(epoch)
+        assert len(loader) == steps
+        names = tuple(itertools.chain(*ids_of(itertools.islice(loader, steps))))
+        assert sorted(names) == sorted(sample.id for sample in dataset) and loader.epoch == epoch
+        orders.add(names)
+    assert len(orders) == 8
+
+
+def test_a_state_saved_at_the_last_batch_repeats_nothing(dataset):
+    stopped, plain, named = (patchweave.Loader(dataset, 16, context=64) for _ in range(3))
+    list(itertools.islice(stopped, len(stopped)))
+    plain.load_state_dict(stopped.state_dict()), named.load_state_dict(stopped.state_dict())
+    named.set_epoch(0)
+    assert list(named) == [] and ids_of(named) == ids_of(plain) == ids_of(stopped) != []
+
+
+def test_the_rank_comes_from_the_environment_unless_it_is_given(dataset, monkeypatch):
+    def first(**ranks):
+        return next(iter(patchweave.Loader(dataset, 2, context=64, **ranks)))["sample_ids"]
+
+    alone, second, made_before = first(), first(rank=1, world_size=2), patchweave.Loader(dataset, 2, context=64)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(patchweave.UsageError, match="RANK is not set"):
+        first()
+    monkeypatch.setenv("RANK", "1")
+    assert first() == next(iter(made_before))["sample_ids"] == second != alone
+    assert first(world_size=1) == first(rank=0) == alone
+
+
+def test_a_rank_with_nothing_left_gets_one_marked_repeat(dataset):
+    ranks = [list(patchweave.Loader(dataset, 4, context=64, rank=rank, world_size=4)) for rank in range(4)]
+    assert all((batch["labels"] != -100).any() for batches in ranks for batch in batches)
+    assert [sum(batch["is_repeat"].sum() for batch in batches) for batches in ranks] == [0, 0, 1, 1]
+    assert [len(row) for row in ranks[3][-1]["sample_ids"]] == ranks[3][-1]["is_repeat"].tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("subset", [lambda whole: whole, lambda whole: whole.split(0.3)[0]], ids=["whole", "split"])
+def test_a_state_finishes_its_epoch_after_growth_and_refuses_other_pictures(subset, tmp_path):
+    def loader(pictures, **state):
+        for number, colour in pictures.items():
+            flat(tmp_path / f"in/{number}.png", (number, colour, 0))
+        made = patchweave.Loader(subset(built(tmp_path / "in", tmp_path / "out", **SMALL)), 2, context=16)
+        return made.load_state_dict(state) or made if state else made
+
+    stopped = loader(dict.fromkeys(range(20), 0))
+    list(itertools.islice(stopped, 3))
+    state = stopped.state_dict()
+    resumed = loader(dict.fromkeys(range(20, 30), 0), **state)
+    assert resumed.state_dict() == state and ids_of(resumed) == ids_of(stopped)
+    grown = sorted(sample.id for sample in subset(patchweave.open(tmp_path / "out")))
+    assert sorted(itertools.chain(*ids_of(resumed))) == grown and len(grown) > len(stopped.datasets[0])
+    with pytest.raises(patchweave.UsageError, match="out have changed"):
+        loader(dict.fromkeys(range(20), 200), **state)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 3)), max_size=6), st.integers(3, 50), st.integers(0, 3))
+def test_windows_stay_within_both_limits_and_reach_every_item(parts, context, max_items):
+    stops = list(itertools.accumulate(map(sum, parts)))
+    starts, seen = [stop - size for stop, (_, size) in zip(stops, parts, strict=True)], set()
+    for draw in range(300):
+        span, shown = choose_window(max([0, *stops]) + 1, starts, stops, context, max_items or None, draw)
+        inside = [n for n in range(len(parts)) if starts[n] < span.stop and stops[n] > span.start]
+        assert inside == list(range(len(parts)))[shown] and len(inside) <= (max_items or 6)
+        assert 0 < span.stop - span.start <= context
+        assert all(span.start <= starts[n] and stops[n] <= span.stop for n in inside)
+        seen.update(inside)
+    assert seen == set(range(len(parts))) or context < 7
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_iterator_goes_on_in_a_forked_process(dataset):
+    expected, batches = ids_of(patchweave.Loader(dataset, context=64)), iter(patchweave.Loader(dataset, context=64))
+    next(batches)
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(ids_of(batches)), daemon=True)
+    child.start()
+    assert ours.poll(30) and ours.recv() == ids_of(batches) == expected[8:]
+    child.join()
+
+
+def test_a_transform_is_seeded_by_seed_epoch_and_sample(dataset):
+    def shifts(loader):
+        (batch,) = loader
+        names = [batch["sample_ids"][row][0] for row in batch["item_rows"]]
+        changed = np.split(batch["patches"], batch["item_offsets"][1:-1])
+        return {
+            (name, number): np.unique(patches - dataset[name].media[number - 1].tokens).item()
+            for name, number, patches in zip(names, batch["item_numbers"], changed, strict=True)
+        }
+
+    def loader(**settings):
+        add = lambda pixels, generator: pixels + generator.integers(256, dtype=np.uint8)  # noqa: E731
+        return patchweave.Loader(dataset[:20], 20, context=64, transform=add, **settings)
+
+    first, second = shifts(twice := loader()), shifts(twice)
+    assert first == shifts(loader(shuffle=False)) and len(set(first.values())) > len(first) / 2
+    assert second != first != shifts(loader(seed=1))
+    with pytest.raises(patchweave.UsageError, match=r"\(1, 32, 32, 3\).*\(1, 16, 32, 3\)"):
+        list(patchweave.Loader(dataset, context=64, transform=lambda pixels, _: pixels[:, :16]))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from patchweave import watchdog
 from patchweave.build.feed import Feed
@@ -16,6 +17,7 @@ from patchweave.build.planning import Tokeniser, prepare, prober
 from patchweave.build.progress import OnProgress, Progress
 from patchweave.build.scheduling import Naming
 from patchweave.build.unit import Unit, blame
+from patchweave.config.parsing import COMPARABLE
 from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, UsageError
 from patchweave.executors.tasks import Task
@@ -30,6 +32,7 @@ from patchweave.sequence.vocabulary import Vocabulary, vocabulary_of
 from patchweave.shards.schema import budget_table
 from patchweave.state.ids import Ids
 from patchweave.state.units import cut_units
+from patchweave.stores.table import store_named
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,6 +52,7 @@ class Counted:
 @dataclass(frozen=True, slots=True)
 class Count:
     profiles: tuple[Profile, ...]
+    stores: list[str]  # that a build would use
     inputs: int
     other_files: dict[str, int]
     results: Iterator[Counted]  # in input order, as they are asked for
@@ -92,7 +96,9 @@ def count_feed(feed: Feed, variants: Sequence[Settings], workers: Workers, on_pr
             on_progress(Progress(int(cut[-1]) + 1, len(listed), done / total))
             yield counted
 
-    return Count(profiles, len(listed), findings.other_files, results(), findings.unused_fields)
+    return Count(
+        profiles, _stores(profiles, variants), len(listed), findings.other_files, results(), findings.unused_fields
+    )
 
 
 def count_facts(name: str, facts: ImageFacts | VideoFacts, variants: Sequence[Settings]) -> Count:
@@ -101,7 +107,7 @@ def count_facts(name: str, facts: ImageFacts | VideoFacts, variants: Sequence[Se
     media = Media("video" if isinstance(facts, VideoFacts) else "image", name, (Blob(name),))
     job = CountJob(variants[0], profiles, _vocabularies(profiles, has_text=False), keep_facts=True)
     counted = count_unit(job, Unit([pickle.dumps(Sample(name, name, (media,)))]), lambda _: Probe(media, facts))
-    return Count(profiles, 1, {}, iter([counted]), {})
+    return Count(profiles, _stores(profiles, variants), 1, {}, iter([counted]), {})
 
 
 def count_unit(job: CountJob, unit: Unit, probe: Callable[[Media], Probe] | None = None) -> Counted:
@@ -111,9 +117,10 @@ def count_unit(job: CountJob, unit: Unit, probe: Callable[[Media], Probe] | None
     rows, facts = [], []
     for position, sample in enumerate(unit.samples()):
         with watchdog.watching(position):
+            probe_once = functools.cache(probe)  # the prober forgets, and a sample may have very many items
             for profile, tokenise in zip(job.profiles, _tokenisers(job), strict=True):
                 try:
-                    prepared = prepare(sample, profile, job.settings, tokenise, probe, {})
+                    prepared = prepare(sample, profile, job.settings, tokenise, probe_once, {})
                 except SampleError as error:
                     rows.append(rejected_row(sample.id, profile, error.rejection))
                 else:
@@ -128,10 +135,21 @@ def _tokenisers(job: CountJob) -> list[Tokeniser]:
 
 
 def _profiles(variants: Sequence[Settings]) -> tuple[Profile, ...]:
-    profiles = tuple(resolve_profile(settings.dataset) for settings in variants)
+    """A profile for each variant, named by its model and the settings in which the variants differ."""
+    values = {name: [getattr(variant.dataset, name) for variant in variants] for name in COMPARABLE if name != "model"}
+    compared = [name for name, own in values.items() if len(set(own)) > 1]
+    profiles = []
+    for number, variant in enumerate(variants):
+        profile = resolve_profile(variant.dataset)
+        settings = (f" {name}={values[name][number]}".removesuffix(".0") for name in compared)
+        profiles.append(replace(profile, name=profile.name + "".join(settings)))
     if len({profile.name for profile in profiles}) < len(profiles):
         raise UsageError("two of the models have the same name; give each YAML profile its own `name`")
-    return profiles
+    return tuple(profiles)
+
+
+def _stores(profiles: Sequence[Profile], variants: Sequence[Settings]) -> list[str]:
+    return [store_named(variant.dataset.store or "tokens").name for variant in variants]
 
 
 def _vocabularies(profiles: Sequence[Profile], has_text: bool) -> tuple[Vocabulary | None, ...]:

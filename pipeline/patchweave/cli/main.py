@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from patchweave.cli import flags
+from patchweave.config.parsing import COMPARABLE
 from patchweave.errors import PatchweaveError, UsageError
 from patchweave.report.words import inert
 from patchweave.version import __version__
@@ -43,7 +44,7 @@ def build(
 @click.option("-o", "--output", metavar="FILE", help="Write the budget as .parquet, .csv or .jsonl.")
 @click.option("--resolution", metavar="WxH", help="Count an imagined picture of this size, in place of sources.")
 @click.option("--duration", metavar="TIME", help="Make it a video: 90, 90s, 5m, 2h or 1:30:00, at --frame-rate or 30.")
-@flags.settings(building=False, repeatable=("model",))
+@flags.settings(building=False, repeatable=COMPARABLE)
 def count(sources: tuple[str, ...], **arguments: Any) -> None:
     """Count tokens from headers, without decoding."""
     from patchweave.cli.counting import count_command

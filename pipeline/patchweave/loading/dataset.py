@@ -1,34 +1,38 @@
-"""A built dataset, as samples of zero-copy NumPy arrays."""
+"""A built dataset, or a subset of one, as samples of zero-copy NumPy arrays."""
 
-import bisect
-import contextlib
 import functools
-import itertools
+import logging
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from patchweave.config.settings import Location
-from patchweave.errors import DatasetError
+from patchweave.errors import UsageError
 from patchweave.loading import display
-from patchweave.loading.cache import DEFAULT_CACHE_BYTES, Cache, cached, default_folder
-from patchweave.loading.items import StoredItem
+from patchweave.loading.cache import DEFAULT_CACHE_BYTES, cache_at
+from patchweave.loading.items import StoredItem, Transform
+from patchweave.loading.snapshot import Snapshot, inputs_of_samples
+from patchweave.loading.splitting import HELD, NEITHER, TRAIN
+from patchweave.loading.subsets import Filter, Side, Step, Take, sides_of
+from patchweave.plan.facts import Integers
 from patchweave.samples import part_id
 from patchweave.sequence.attachment import dense_mask
-from patchweave.shards import manifest as layout
-from patchweave.shards.reader import MediaTable, SampleTable
-from patchweave.shards.schema import BUDGET, read_budget_table
+from patchweave.shards.manifest import read_manifest
+from patchweave.shards.schema import BUDGET, POSITION_COLUMNS
 from patchweave.storage import files
+from patchweave.stores.base import as_arrow
 
-_OPEN_SHARDS = 16_384  # two mappings each, of the 65,530 that Linux allows
+if TYPE_CHECKING:
+    from patchweave.loading.packs import Packs
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,6 +46,7 @@ class StoredSample:
     item_starts: NDArray[np.int32] = field(repr=False)
     item_stops: NDArray[np.int32] = field(repr=False)
     media: tuple[StoredItem, ...]
+    meta: dict[str, Any] = field(repr=False)  # the fields that `--keep` named
     dataset: "Dataset" = field(repr=False)
     index: int = field(repr=False)
 
@@ -54,110 +59,156 @@ class StoredSample:
 
 
 class Dataset:
-    """The snapshot that dataset.json described when it was opened. Shards are mapped when first used."""
+    """The samples that dataset.json described when it was opened, in the order of their sources."""
 
     def __init__(
         self, location: Location, cache_dir: Location | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES
     ) -> None:
-        self.root = files.absolute(location)
-        self.manifest = layout.read_manifest(self.root)
-        self.cache = Cache(Path(cache_dir) if cache_dir else default_folder(), cache_bytes)
-        self.shard_starts = [0, *itertools.accumulate(shard.samples for shard in self.manifest.shards)]
-        self._forget()
+        root = files.absolute(location)
+        self._set(Snapshot(root, read_manifest(root), cache_at(cache_dir, cache_bytes)), ())
+        if not self.manifest.is_finished:
+            _log.warning(
+                "%s is unfinished: its build is running or was stopped, and it has %d samples so far", root, len(self)
+            )
 
-    def _forget(self) -> None:
-        self.store = self.manifest.open_store()
-        # A mapped file takes up the cache's disk even after eviction.
-        held = self.shards_in_cache or _OPEN_SHARDS
-        self.sample_table = functools.lru_cache(_OPEN_SHARDS)(self._open_samples)
-        self.media_table = functools.lru_cache(held)(self._open_media)
+    @classmethod
+    def of(cls, snapshot: Snapshot, steps: tuple[Step, ...] = ()) -> "Dataset":
+        """The samples of a snapshot that are left after `steps`."""
+        dataset = cls.__new__(cls)
+        dataset._set(snapshot, steps)
+        return dataset
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("root", "manifest", "cache", "shard_starts")}
+    def _set(self, snapshot: Snapshot, steps: tuple[Step, ...]) -> None:
+        self.snapshot, self.steps = snapshot, steps
+        self.root, self.manifest, self.store = snapshot.root, snapshot.manifest, snapshot.store
+        self.shard_budget = snapshot.shard_budget
+        self.left_out = 0  # samples that the split which made this dataset put on neither side
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset.of, (self.snapshot, self.steps), {"left_out": self.left_out}
 
     def __repr__(self) -> str:
-        return f"Dataset({self.root!r}, {len(self):,} samples of {self.manifest.model} {self.manifest.store})"
+        kind = f"{self.manifest.model} {self.manifest.store}{'' if self.manifest.is_finished else ', unfinished'}"
+        return f"Dataset({self.root!r}, {len(self):,} samples of {kind})"
 
     def __len__(self) -> int:
-        return self.shard_starts[-1]
+        return len(self.places if self.steps else self.snapshot)
 
     def __iter__(self) -> Iterator[StoredSample]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: int | str) -> StoredSample:
-        """By position or by id."""
+    def __contains__(self, key: object) -> bool:
+        """Whether there is a sample with this id, or with this sample's id."""
+        name = key.id if isinstance(key, StoredSample) else key
+        return isinstance(name, str) and self._find(name) is not None
+
+    @overload
+    def __getitem__(self, key: int | str) -> StoredSample: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Dataset": ...
+    def __getitem__(self, key: int | str | slice) -> "StoredSample | Dataset":
+        """A sample by index or by id, or a slice as a dataset."""
+        if isinstance(key, slice):
+            return self._narrowed(Take(key))
         index = self.index_of(key) if isinstance(key, str) else range(len(self))[operator.index(key)]
         shard, row = self.locate(index)
-        table = self.sample_table(shard)
+        table = self.snapshot.sample_table(shard)
         columns = table.columns(row)
-        media = tuple(self.item(shard, media_row) for media_row in columns.pop("item_rows").tolist())
-        columns["loss_mask"] = columns["loss_mask"].view(bool)
-        return StoredSample(table.ids[row].as_py(), **columns, media=media, dataset=self, index=index)
-
-    @property
-    def shards_in_cache(self) -> int | None:
-        """How many shards the cache holds, where that is not all of them."""
-        sizes = [sum(file.size for file in shard.files.values()) for shard in self.manifest.shards]
-        if not files.is_remote(self.root) or sum(sizes) <= self.cache.max_bytes:
-            return None
-        return max(1, self.cache.max_bytes // max(sizes))
-
-    def locate(self, index: int) -> tuple[int, int]:
-        """The shard's position in the manifest, and the row in it."""
-        shard = bisect.bisect_right(self.shard_starts, index) - 1
-        return shard, index - self.shard_starts[shard]
-
-    def index_of(self, sample_id: str) -> int:
-        """A split input's id finds its first part."""
-        for wanted, shard in itertools.product((sample_id, part_id(sample_id, 1)), range(len(self.manifest.shards))):
-            if (row := pc.index(self.sample_table(shard).ids, wanted).as_py()) >= 0:
-                return int(self.shard_starts[shard] + row)
-        raise KeyError(sample_id)
-
-    def item(self, shard: int, row: int) -> StoredItem:
-        table = self.media_table(shard)
-        return StoredItem(table.record(row), table.payload(row), self.store)
-
-    def budget(self) -> Any:
-        """A pyarrow.Table with a row for every input, kept or not."""
-        return pa.concat_tables([BUDGET.empty_table(), *map(self.shard_budget, range(len(self.manifest.shards)))])
-
-    def shard_budget(self, shard: int) -> Any:
-        with self._file(shard, "budget") as path:
-            return read_budget_table(path)
+        arrays = {name: columns[name] for name in (*POSITION_COLUMNS, "item_starts", "item_stops")}
+        arrays["loss_mask"] = arrays["loss_mask"].view(bool)
+        media = tuple(self.snapshot.item(shard, media_row) for media_row in columns["item_rows"].tolist())
+        meta = {name: table.kept[name][row].as_py() for name in table.kept.schema.names}
+        return StoredSample(table.ids[row].as_py(), **arrays, media=media, meta=meta, dataset=self, index=index)
 
     @functools.cached_property
+    def places(self) -> Integers:
+        """Where each sample lies in the snapshot."""
+        places = self.snapshot.source_order()
+        for step in self.steps:
+            places = step.narrow(self.snapshot, places)
+        return places
+
+    @property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer` that knows the dataset's control tokens."""
-        return Tokenizer.from_str(files.read_bytes(f"{self.root}/{layout.TOKENIZER}").decode())
+        return self.snapshot.tokenizer
 
-    def _open_samples(self, shard: int) -> SampleTable:
-        with self._file(shard, "samples") as path:
-            return SampleTable(path)
+    def locate(self, index: int) -> tuple[int, int]:
+        """The index of a sample's shard in the manifest, and its row there."""
+        return self.snapshot.locate(int(self.places[index]))
 
-    def _open_media(self, shard: int) -> MediaTable:
-        with self._file(shard, "media") as path:
-            return MediaTable(path, self.store)
+    def index_of(self, sample_id: str) -> int:
+        """The index of a sample. The id of a split input finds its first part."""
+        if (index := self._find(sample_id)) is None:
+            raise KeyError(sample_id)
+        return index
 
-    @contextlib.contextmanager
-    def _file(self, shard: int, table: str) -> Iterator[str]:
-        file = self.manifest.shards[shard].files[table]
-        # A later build may have replaced it since we opened the dataset.
-        places = (f"{self.root}/{path}" for path in (file.path, layout.retired_path(file.path)))
-        location = next((place for place in places if (entry := files.stat(place)) and entry.size == file.size), None)
-        advice = "open the dataset again; if that does not help, run `patchweave verify`, then `patchweave build`"
-        if location is None:
-            raise DatasetError(f"{self.root}/{file.path} is missing or has the wrong size; {advice}")
-        with (
-            cached(self.cache, location, file)
-            if files.is_remote(location)
-            else contextlib.nullcontext(location) as path
-        ):
-            try:
-                yield path
-            except (pa.ArrowException, OSError) as error:
-                raise DatasetError(f"{location} is damaged ({error}); {advice}") from None
+    def budget(self) -> Any:
+        """A pyarrow.Table with a row for every input, kept or not. A subset has the rows of its own samples' inputs."""
+        budget = pa.concat_tables([BUDGET.empty_table(), *map(self.shard_budget, self.snapshot.shards)])
+        return budget.take(as_arrow(np.unique(inputs_of_samples(budget)[self.places]))) if self.steps else budget
+
+    def select(self, indices: Iterable[int]) -> "Dataset":
+        """The samples at `indices`, in that order."""
+        chosen = np.array(indices if hasattr(indices, "__array__") else list(indices))
+        if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+            raise UsageError("select takes a list of whole numbers; for a mask, pass numpy.flatnonzero(mask)")
+        if len(outside := chosen[(chosen >= len(self)) | (chosen < -len(self))]):
+            raise IndexError(f"index {outside[0]} is outside a dataset of {len(self):,} samples")
+        chosen = chosen.astype(np.int64) % max(1, len(self))
+        is_run = len(chosen) and (np.diff(chosen) == 1).all()
+        compact = chosen.astype(np.min_scalar_type(len(self)))
+        return self._narrowed(Take(slice(int(chosen[0]), int(chosen[-1]) + 1) if is_run else compact))
+
+    def filter(self, expression: Any) -> "Dataset":
+        """The samples for which a pyarrow expression over kept columns and budget columns is true."""
+        if not isinstance(expression, pc.Expression):
+            raise UsageError('filter takes a pyarrow expression, such as pyarrow.compute.field("images") == 1')
+        return self._narrowed(Filter(expression))
+
+    def split(self, share: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """A training set and about `share` of the samples to hold out, with no item or input on both sides.
+
+        A sample keeps its side when the dataset grows. A later one that joins items from both sides goes on neither,
+        and `left_out` of either side counts those.
+        """
+        if not 0 <= share <= 1:
+            raise UsageError(f"the share to hold out must be from 0 to 1, not {share!r}")
+        # With the same draws again, a side of an earlier split would all fall on one side of this one.
+        earlier = sum(isinstance(step, Side) for step in self.steps)
+        salt = xxhash.xxh3_64_intdigest(f"{operator.index(seed)} {earlier}".encode())
+        sides = sides_of(self.snapshot, share, salt)[self.places]
+        train, held = (self._narrowed(Side(share, salt, side), self.places[sides == side]) for side in (TRAIN, HELD))
+        train.left_out = held.left_out = int((sides == NEITHER).sum())
+        if train.left_out:
+            _log.warning("%d sample(s) join items from both sides of the split, and are on neither", train.left_out)
+        return train, held
+
+    def packed(
+        self,
+        context: int | str | None = None,
+        *,
+        pack: bool = True,
+        seed: int = 0,
+        max_items: int | None = None,
+        window: bool = False,
+        transform: Transform | None = None,
+    ) -> "Packs":
+        """Training rows for `Trainer` or a `DataLoader`, with their collator. Needs the `torch` extra."""
+        from patchweave.loading.packs import Packs
+
+        return Packs(self, context, pack=pack, seed=seed, max_items=max_items, window=window, transform=transform)
+
+    def _narrowed(self, step: Step, places: Integers | None = None) -> "Dataset":
+        subset = Dataset.of(self.snapshot, (*self.steps, step))
+        subset.places = step.narrow(self.snapshot, self.places) if places is None else places
+        return subset
+
+    def _find(self, sample_id: str) -> int | None:
+        name = sample_id.encode(errors="backslashreplace").decode()  # as a build stores an id that is not UTF-8
+        for wanted in (name, part_id(name, 1)):
+            for shard in self.snapshot.shards:
+                if (row := pc.index(self.snapshot.sample_table(shard).ids, wanted).as_py()) >= 0:
+                    found = np.flatnonzero(self.places == self.snapshot.shard_starts[shard] + row)
+                    return int(found[0]) if len(found) else None
+        return None

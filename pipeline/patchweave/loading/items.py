@@ -1,5 +1,6 @@
 """An image or video of a built dataset."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from patchweave.plan.geometry import View
 from patchweave.samples import Kind
 from patchweave.stores.base import Store
 from patchweave.stores.items import ItemRecord, Payload
+
+# Takes (frames, height, width, 3) and a seeded generator, and returns pixels of the same shape.
+Transform = Callable[[NDArray[np.uint8], np.random.Generator], NDArray[np.uint8]]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -1,28 +1,26 @@
 """Batches for training: shuffled, packed, mixed, split over ranks, and resumable."""
 
+import copy
 import dataclasses
-import itertools
-import math
+import functools
 import os
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
-import numpy as np
-import xxhash
-
-from patchweave.config.parsing import parse_context
 from patchweave.config.settings import Location
-from patchweave.errors import UsageError
-from patchweave.loading.batches import Batch, Member, collate
-from patchweave.loading.cache import DEFAULT_CACHE_BYTES
+from patchweave.loading.batches import Batch, ModelInputs, lay_out, with_stored_rows
+from patchweave.loading.cache import DEFAULT_CACHE_BYTES, cache_at
 from patchweave.loading.dataset import Dataset
-from patchweave.loading.order import DRAWS, EpochPlan, Mix, Recipe, Source, plan_epoch, random_bits
-from patchweave.loading.presets import PRESETS, Preset, refuse_mismatch
-from patchweave.plan.facts import Integers
-
-_MUST_MATCH = ("store", "layout", "width", "patching", "control_ids", "tokenizer_sha256", "weights_sha256", "mrope")
+from patchweave.loading.following import Follower
+from patchweave.loading.items import Transform
+from patchweave.loading.prefetching import prefetched
+from patchweave.loading.presets import Preset, model_inputs, refuse_mismatch
+from patchweave.loading.ranks import find_rank
+from patchweave.loading.reading import EpochReader, refuse_transform_without_pixels
+from patchweave.loading.recipe import Mix, Recipe, context_of, require
+from patchweave.loading.schedule import Schedule
+from patchweave.shards.manifest import Manifest
+from patchweave.storage import files
 
 
 class Loader:
@@ -37,163 +35,187 @@ class Loader:
         pack: bool = False,
         shuffle: bool = True,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         max_items: int | None = None,
         window: bool = False,
         next_image_probability: float = 0,
         weights: Sequence[float] | None = None,
         mix: Mix = "samples",
-        preset: Preset | None = None,
+        preset: Preset | Literal["model"] | None = None,
+        transform: Transform | None = None,
+        follow: bool = False,
+        follow_timeout: float = 60,
         prefetch: int = 4,
         cache_dir: Location | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        given = [datasets] if isinstance(datasets, str | os.PathLike | Dataset) else datasets
-        self.datasets = [d if isinstance(d, Dataset) else Dataset(d, cache_dir, cache_bytes) for d in given]
-        _require(self.datasets and all(map(len, self.datasets)), "every dataset must hold at least one sample")
-        self.manifest = self.datasets[0].manifest
-        context = (
-            parse_context(context)
-            if isinstance(context, str)
-            else self.manifest.context
-            if context is None
-            else context
-        )
-        _require(
-            min(batch_size, context, max_items or 1) > 0 and max_items != 0,
-            "batch_size, context and max_items must be positive",
-        )
-        _require(0 <= rank < world_size, f"rank must be from 0 to world_size - 1, not {rank} of {world_size}")
-        _require(min(seed, prefetch) >= 0, "seed and prefetch cannot be negative")
-        _require(0 <= next_image_probability <= 1, "next_image_probability must be from 0 to 1")
-        _require(mix in ("samples", "tokens"), f"mix must be samples or tokens, not {mix!r}")
-        if weights is not None:
-            is_valid = len(weights) == len(self.datasets) and min(weights) >= 0 and 0 < sum(weights) < math.inf
-            _require(is_valid, "weights needs a share from 0 up for each dataset")
-        for dataset, name in itertools.product(self.datasets, _MUST_MATCH):
-            matches = getattr(dataset.manifest, name) == getattr(self.manifest, name)
-            _require(matches, f"{dataset.root} and {self.datasets[0].root} cannot share a batch: their {name} differs")
-        if preset:
-            refuse_mismatch(preset, self.manifest, pack)
-
-        self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
-        self.epoch = self.step = 0
+        require(batch_size > 0, "batch_size must be positive")
+        require(prefetch >= 0, "prefetch cannot be negative")
+        if rank is not None:
+            find_rank(rank, world_size)
+        shares = None if weights is None else tuple(map(float, weights))
         self._recipe = Recipe(
-            context, pack, max_items, shuffle, seed, tuple(map(float, weights)) if weights is not None else None, mix
+            context_of(context), pack, max_items, shuffle, seed, shares, mix, window, next_image_probability
         )
-        self._sources = [_index(dataset, self._recipe, window, len(self.datasets)) for dataset in self.datasets]
-        self._window, self._next_image_probability = window, next_image_probability
-        self._preset, self._prefetch = preset, prefetch
-        self._planned: tuple[int, EpochPlan] | None = None
+        self.batch_size, self._ranks = batch_size, (rank, world_size)
+        self._preset, self._transform, self._prefetch, self._timeout = preset, transform, prefetch, follow_timeout
+        self.epoch = self.step = 0
+        self._is_restored = self._keeps_epoch = False
+
+        given = [datasets] if isinstance(datasets, str | os.PathLike | Dataset) else datasets
+        # `_whole` has every sample. `_begun` stands in for one epoch that began with fewer.
+        self._whole: Schedule | None = None
+        self._begun: Schedule | Follower | None = None
+        if follow:
+            require(len(given) == 1, "follow=True takes one dataset; a Mixture can hold a loader for each")
+            self._begun = self._follower(given[0], cache_dir, cache_bytes)
+        else:
+            self._open([d if isinstance(d, Dataset) else Dataset(d, cache_dir, cache_bytes) for d in given])
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return (self._whole or self._schedule(self.epoch)).datasets
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.datasets[0].manifest
+
+    # Looked up at each use, since trainers start their process group after the loader is made.
+    @property
+    def rank(self) -> int:
+        return find_rank(*self._ranks)[0]
+
+    @property
+    def world_size(self) -> int:
+        return find_rank(*self._ranks)[1]
 
     def __len__(self) -> int:
-        """Steps in the current epoch, the same on every rank."""
-        return math.ceil(self._plan(self.epoch).rows / (self.batch_size * self.world_size))
+        """Steps in the epoch that the next loop is in, the same on every rank."""
+        if isinstance(self._begun, Follower) and not self._begun.has_ended:
+            raise TypeError("a loader that is following a build has no length until the build ends")
+        return self._steps(self.epoch + self._moves_on())
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch, steps = self.epoch, range(self.step, len(self))
-        if not self._prefetch:
-            return self.follow(self.batch(epoch, step) for step in steps)
-        return self.follow(self._ahead(epoch, steps))
+        return self.iterate(self.prefetched)
 
-    def follow(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Passes on the rest of the epoch's batches, wherever they were made, and keeps the state in step."""
-        for batch in batches:
-            self.step += 1
-            yield batch
-        self.epoch, self.step = self.epoch + 1, 0
+    def prefetched(self, epoch: int, steps: range) -> Iterator[Batch]:
+        return prefetched(functools.partial(self.batch, epoch), steps, self._prefetch)
+
+    def iterate(self, make: Callable[[int, range], Iterator[Batch]]) -> Iterator[Batch]:
+        """Yield the rest of the epoch, as `make` gives it for an epoch and some steps, and keep the state in step."""
+        if self._moves_on():
+            self._begin(self.epoch + 1)
+        self._is_restored = self._keeps_epoch = False
+        while steps := self._coming_steps():
+            for batch in make(self.epoch, steps):
+                self.step += 1
+                yield batch
+                if isinstance(self._begun, Follower):
+                    self._begun.keep_up()
+        self._begin(self.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Naming the current epoch keeps a restored place in it."""
-        if epoch != self.epoch:
-            self.epoch, self.step = epoch, 0
+        """Choose the epoch. If it is the current one, a position in it is kept, and so is a restored end."""
+        if epoch != self.epoch or (self._moves_on() and not self._is_restored):
+            self._begin(epoch)
+        self._keeps_epoch = self._is_restored
 
     def batch(self, epoch: int, step: int) -> Batch:
         """This rank's batch at any step. It changes no state."""
-        plan = self._plan(epoch)
-        first = (step * self.world_size + self.rank) * self.batch_size
-        # Past the last row the edges repeat, which gives empty rows.
-        edges = plan.row_starts[np.arange(first, first + self.batch_size + 1).clip(max=plan.rows)].tolist()
-        rows = [[self._member(plan, epoch, place) for place in range(*span)] for span in itertools.pairwise(edges)]
-        batch = collate(rows, self.datasets[0], self._recipe.context, self._recipe.max_items)
-        return PRESETS[self._preset](batch, self.manifest) if self._preset else batch
+        schedule, (rank, world_size) = self._schedule(epoch), find_rank(*self._ranks)
+        plan = schedule.plan(epoch, self._step_rows)
+        reader = EpochReader(plan, schedule.datasets, schedule.recipe, epoch, self._transform)
+        first, dataset = (step * world_size + rank) * self.batch_size, reader.datasets[0]
+        batch = lay_out(reader.packs(range(first, first + self.batch_size)), dataset.manifest, reader.recipe.context)
+        if self._preset is None:
+            return with_stored_rows(batch, dataset.store)
+        preset = None if self._preset == "model" else self._preset
+        return ModelInputs.of(model_inputs(batch, dataset.manifest, preset), batch)
+
+    def for_workers(self) -> "Loader":
+        """A copy that keeps this process's rank in processes that cannot look it up."""
+        loader = copy.copy(self)
+        loader._ranks = find_rank(*self._ranks)
+        return loader
 
     def state_dict(self) -> dict[str, Any]:
-        """Small JSON, and the same on every rank."""
-        return {"epoch": self.epoch, "step": self.step, "settings": self._identity()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in self._identity().items():
-            saved = state["settings"].get(name)
-            _require(saved == value, f"the state was saved with {name} {saved}, and this loader has {value}")
-        self.epoch, self.step = int(state["epoch"]), int(state["step"])
-
-    def _identity(self) -> dict[str, Any]:
-        """Everything that the order depends on."""
-        contents = [" ".join(shard.files["samples"].xxh3_128 for shard in d.manifest.shards) for d in self.datasets]
-        return dataclasses.asdict(self._recipe) | {
-            "weights": self._recipe.weights and list(self._recipe.weights),
-            "global_batch_size": self.batch_size * self.world_size,
-            "next_image_probability": self._next_image_probability,
-            "datasets": [xxhash.xxh3_64_hexdigest(content.encode()) for content in contents],
-            "shards_shuffled_together": [source.shuffle_shards for source in self._sources],
+        """The position, as small JSON that is the same on every rank."""
+        return {
+            "epoch": self.epoch,
+            "step": self.step,
+            "settings": self._settings(),
+            "datasets": self._schedule(self.epoch).marks(self.step * self._step_rows),
+            "follows": isinstance(self._begun, Follower),
         }
 
-    def _plan(self, epoch: int) -> EpochPlan:
-        planned = self._planned
-        if planned is None or planned[0] != epoch:
-            planned = self._planned = (epoch, plan_epoch(self._sources, self._recipe, epoch))
-        return planned[1]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. Its epoch keeps the samples that it began with, though the datasets grew."""
+        require("datasets" in state, "the state is from patchweave 0.1; start an epoch with set_epoch(state['epoch'])")
+        marks, settings = state["datasets"], self._settings()
+        for name, value in settings.items():
+            saved = state["settings"].get(name)
+            require(saved == value, f"the state was saved with {name} {saved}, and this loader has {value}")
+        begun: Schedule | Follower
+        if state["follows"]:
+            begun = self._follower(self.datasets[0])
+            begun.refuse_changed(marks[0])
+        else:
+            begun = Schedule(self._schedule(-1).datasets, self._recipe, marks)
+        self.epoch, self.step, self._is_restored = int(state["epoch"]), int(state["step"]), True
+        self._begun, self._keeps_epoch = begun if self.step or state["follows"] else None, False
 
-    def _member(self, plan: EpochPlan, epoch: int, place: int) -> Member:
-        is_random = self._window or self._next_image_probability
-        window, direction = random_bits(2, self._recipe.seed, DRAWS, epoch, place).tolist() if is_random else (0, 0)
-        attaches_next = direction < self._next_image_probability * 2**64
-        return Member(self.datasets[plan.sources[place]], int(plan.samples[place]), window, attaches_next)
+    @property
+    def _step_rows(self) -> int:
+        return self.batch_size * self.world_size
 
-    def _ahead(self, epoch: int, steps: range) -> Iterator[Batch]:
-        threads = ThreadPoolExecutor(min(self._prefetch, os.cpu_count() or 1))
-        try:
-            futures = (threads.submit(self.batch, epoch, step) for step in steps)
-            coming = deque(itertools.islice(futures, self._prefetch))
-            while coming:
-                batch = coming.popleft().result()
-                coming.extend(itertools.islice(futures, 1))
-                yield batch
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+    def _settings(self) -> dict[str, Any]:
+        """Everything but the samples that the order depends on."""
+        recipe = self._schedule(self.epoch).recipe
+        settings = dataclasses.asdict(recipe) | {"weights": recipe.weights and list(recipe.weights)}
+        return settings | {"global_batch_size": self._step_rows, "datasets": len(self.datasets)}
 
+    def _open(self, datasets: list[Dataset]) -> Schedule:
+        self._whole = Schedule(datasets, self._recipe)
+        self._refuse_unsuitable(datasets[0])
+        return self._whole
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
+    def _refuse_unsuitable(self, dataset: Dataset) -> None:
+        refuse_transform_without_pixels(dataset, self._transform)
+        if self._preset:
+            refuse_mismatch(None if self._preset == "model" else self._preset, dataset.manifest, self._recipe.pack)
 
+    def _follower(self, given: Location | Dataset, cache_dir: Location | None = None, cache_bytes: int = 0) -> Follower:
+        if isinstance(given, Dataset):
+            return Follower(given.root, given.snapshot.cache, given.steps, self._recipe, self._timeout)
+        return Follower(files.absolute(given), cache_at(cache_dir, cache_bytes), (), self._recipe, self._timeout)
 
-def _index(dataset: Dataset, recipe: Recipe, window: bool, sharing_cache: int) -> Source:
-    tables = [dataset.sample_table(shard) for shard in range(len(dataset.manifest.shards))]
-    lengths = np.concatenate([np.diff(table.position_offsets) for table in tables])
-    items = np.concatenate([np.diff(table.item_offsets) for table in tables])
-    if window:
-        spans = (table.values["item_stops"] - table.values["item_starts"] for table in tables)
-        largest = max(int(span.max(initial=0)) for span in spans)
-        _require(
-            largest <= recipe.context,
-            f"{dataset.root} has an item of {largest:,} positions, which no window of {recipe.context:,} holds; "
-            "raise context, or build with --overflow fit or split",
-        )
-    else:
-        _refuse_excess(dataset, lengths, "positions", "context", recipe.context)
-        _refuse_excess(dataset, items, "items", "max_items", recipe.max_items)
-    in_cache = dataset.shards_in_cache
-    return Source(lengths, items, np.array(dataset.shard_starts), in_cache and max(1, in_cache // (2 * sharing_cache)))
+    def _schedule(self, epoch: int) -> Schedule | Follower:
+        if self._begun is not None and epoch == self.epoch:
+            return self._begun
+        if self._whole is None:
+            assert isinstance(self._begun, Follower)
+            return self._open([self._begun.current()])
+        return self._whole
 
+    def _begin(self, epoch: int) -> None:
+        if isinstance(self._begun, Follower):
+            self._open([self._begun.current()])
+        self.epoch, self.step, self._begun, self._is_restored = epoch, 0, None, False
 
-def _refuse_excess(dataset: Dataset, sizes: Integers, unit: str, setting: str, limit: int | None) -> None:
-    if limit and sizes.max() > limit:
-        shard, row = dataset.locate(int(sizes.argmax()))
-        raise UsageError(
-            f"{(sizes > limit).sum():,} sample(s) of {dataset.root} are past {setting}={limit}; the largest, "
-            f"{dataset.sample_table(shard).ids[row].as_py()!r}, has {sizes.max():,} {unit}. Raise {setting}, pass "
-            "window=True to take a random window of each, or build with --overflow fit or split."
-        )
+    def _steps(self, epoch: int) -> int:
+        return self._schedule(epoch).plan(epoch, self._step_rows).steps(self._step_rows)
+
+    def _moves_on(self) -> bool:
+        """Whether the last loop took the whole epoch without asking for more, so that the next starts a new one."""
+        is_open = isinstance(self._begun, Follower) and not self._begun.has_ended
+        return not (self._keeps_epoch or is_open) and self.step > 0 and self.step >= self._steps(self.epoch)
+
+    def _coming_steps(self) -> range:
+        """The steps of this epoch that can be made now. While a build runs, it waits until there is a whole one."""
+        if isinstance(self._begun, Follower):
+            self._refuse_unsuitable(self._begun.datasets[0])
+            self._begun.wait_for((self.step + 1) * self._step_rows)
+            if not self._begun.has_ended:
+                return range(self.step, self._begun.plan(self.epoch, self._step_rows).rows // self._step_rows)
+        return range(self.step, self._steps(self.epoch))

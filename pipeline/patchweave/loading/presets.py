@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from patchweave.embed.patches import normalised, unpatchify
 from patchweave.errors import UsageError
-from patchweave.loading.batches import Batch
+from patchweave.loading.batches import Batch, with_stored_rows
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import dense_mask
 from patchweave.shards.description import Description
@@ -26,7 +26,12 @@ def causal_mask(segment_ids: NDArray[np.integer]) -> NDArray[np.float32]:
     return np.where(same & np.tri(segment_ids.shape[1], dtype=bool), np.float32(0), _BLOCKED)[:, None]
 
 
-def refuse_mismatch(preset: str, description: Description, packs: bool) -> None:
+def model_inputs(batch: Batch, description: Description, preset: str | None = None) -> Batch:
+    """The keyword arguments of `forward`, for a batch whose items are under `media`."""
+    return PRESETS[str(preset)](with_stored_rows(batch, description.open_store()), description)
+
+
+def refuse_mismatch(preset: str | None, description: Description, packs: bool) -> None:
     if preset not in PRESETS:
         raise UsageError(f"preset {preset!r} is unknown; choose from {', '.join(PRESETS)}")
     layout = "cross" if preset in ("idefics", "open-flamingo") else "inline"

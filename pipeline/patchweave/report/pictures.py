@@ -2,6 +2,7 @@
 
 import base64
 import io
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 from patchweave.config.settings import SourceSettings
 from patchweave.errors import PatchweaveError
 from patchweave.loading.dataset import StoredSample
+from patchweave.loading.tiles import scales_of, stitch, tile_grid
 from patchweave.media.canvas import Pixels, canvas_for
 from patchweave.media.items import decode, probe
 from patchweave.plan.facts import VideoFacts
@@ -19,28 +21,34 @@ from patchweave.storage import files
 _FILMSTRIP_FRAMES = 6
 
 
-def pictures_of(sample: StoredSample, number: int) -> list[tuple[str, float]]:
-    """Data URIs and times of some frames, or none if the store has no pixels and the source is gone or changed."""
+def pictures_of(sample: StoredSample, number: int) -> list[dict[str, Any]]:
+    """Some frames of an item at each of its scales, or none if neither the store nor the source has its pixels."""
     item = sample.media[number]
     count = len(item.frame_seconds)
     chosen = np.unique(np.linspace(0, count - 1, min(count, _FILMSTRIP_FRAMES)).round().astype(int)).tolist()
     try:
-        if item.store.has_pixels:
-            frames = [views[0] for views in item.store.pixels(item.record, item.payload, chosen)]
-        else:
-            frames = _source_frames(sample, number, chosen)
+        is_stored = item.store.has_pixels
+        frames = item.store.pixels(item.record, item.payload, chosen) if is_stored else _decode(sample, number, chosen)
     except (PatchweaveError, OSError, LookupError, msgspec.ValidationError):
-        return []
-    side = 320 if item.kind == "image" else 200
-    return [(_data_uri(frame, side), item.frame_seconds[index]) for index, frame in zip(chosen, frames, strict=False)]
+        frames = []
+    views, pictures = [np.stack(view) for view in zip(*frames, strict=True)], []
+    for scale in scales_of(item.views) if frames else ():
+        view, (rows, columns) = item.views[scale[0]], tile_grid(item.views, scale)
+        grid = (
+            {"rows": rows, "columns": columns} if rows * columns > 1 else {"rows": view.rows, "columns": view.columns}
+        )
+        for index, frame in zip(chosen, stitch(item.views, views, scale)[0], strict=False):
+            uri = _data_uri(frame, 320 if item.kind == "image" else 200)
+            pictures.append({"uri": uri, "seconds": item.frame_seconds[index], "is_tiled": rows * columns > 1} | grid)
+    return pictures
 
 
-def _source_frames(sample: StoredSample, number: int, chosen: list[int]) -> list[Pixels]:
+def _decode(sample: StoredSample, number: int, chosen: list[int]) -> list[list[Pixels]]:
+    """The views of some frames from the item's source, or none if that is gone or has changed."""
     dataset, item = sample.dataset, sample.media[number]
-    position, row = dataset.locate(sample.index)
-    shard = dataset.manifest.shards[position]
-    media = origin_of_item(dataset.root, shard, int(dataset.sample_table(position).columns(row)["item_rows"][number]))
-    if media is None:
+    shard, row = dataset.locate(sample.index)
+    media_row = int(dataset.snapshot.sample_table(shard).columns(row)["item_rows"][number])
+    if (media := origin_of_item(dataset.root, dataset.manifest.shards[shard], media_row)) is None:
         return []
     for blob in media.blobs:
         entry = files.stat(blob.location) if blob.location else None
@@ -52,8 +60,8 @@ def _source_frames(sample: StoredSample, number: int, chosen: list[int]) -> list
     if isinstance(found.facts, VideoFacts):
         times = found.facts.ticks * float(found.facts.tick_seconds)
         indices = np.searchsorted(times, np.array(item.frame_seconds)[chosen] - 1e-6).tolist()
-    canvas = canvas_for(item.store.patching, item.record.views[0])
-    return [views[0] for views in decode(found, indices, [canvas], SourceSettings())]
+    canvases = [canvas_for(item.store.patching, view) for view in item.views]
+    return list(decode(found, indices, canvases, SourceSettings()))
 
 
 def _data_uri(frame: Pixels, side: int) -> str:

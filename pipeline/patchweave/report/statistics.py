@@ -22,6 +22,7 @@ _SUMMED = (
     "patches", "image_bytes", "video_seconds", "parts",
 )  # fmt: skip
 _LARGEST, _PACKED = 10, 20_000
+_POSITION_BYTES = 9  # in a sample table
 
 
 @dataclass(slots=True)
@@ -83,13 +84,16 @@ class Statistics:
         edges = self.context * 2 ** (np.arange(steps.min() - 1, steps.max() + 1) / bins_an_octave)
         return edges, np.bincount(steps - steps.min())
 
+    def packed_rows(self) -> int:
+        """The training rows that the samples fill when packed. For many samples, scaled up from a seeded selection."""
+        lengths = self.kept_lengths.clip(1, self.context)
+        some = np.random.default_rng(0).permutation(lengths)[:_PACKED]
+        return round(len(pack(some, self.context)[1]) * int(lengths.sum()) / max(1, int(some.sum())))
+
     def padding(self) -> tuple[float, float]:
-        """The share of padding in full-length rows: one sample a row, and packed. From a seeded selection."""
-        lengths = np.random.default_rng(0).permutation(self.kept_lengths)[:_PACKED].clip(1, self.context)
-        if not len(lengths):
-            return 0, 0
-        rows_needed = lengths.sum() / self.context
-        return 1 - rows_needed / len(lengths), 1 - rows_needed / len(pack(lengths, self.context)[1])
+        """The share of padding in full-length rows: one sample a row, and packed."""
+        full_rows = self.kept_lengths.clip(1, self.context).sum() / self.context
+        return (1 - full_rows / len(self.kept_lengths), 1 - full_rows / self.packed_rows()) if full_rows else (0, 0)
 
 
 def gather(batches: Iterable[Any]) -> list[Statistics]:
@@ -141,8 +145,14 @@ def _add_causes(statistics: Statistics, noted: Any) -> None:
         statistics.causes.setdefault(key, Cause(*key, *example)).count += group["row_count"]
 
 
+def disk_range(statistics: Statistics, profile: Profile, store: str) -> tuple[int, int]:
+    """The least and the most disk to expect of a store."""
+    least, most = STORES[store].estimate_range(profile, statistics.sums)
+    return least + (sequences := _POSITION_BYTES * statistics.sums["sequence_tokens"]), most + sequences
+
+
 def disk_bytes(statistics: Statistics, profile: Profile) -> dict[str, int]:
-    """Estimate the disk that each store would take."""
-    sequences = 9 * statistics.sums["sequence_tokens"]
-    sizes = {name: store.estimate_bytes(profile, statistics.sums) + sequences for name, store in STORES.items()}
-    return sizes if profile.builds else {}
+    """The likeliest disk for each store."""
+    sequences = _POSITION_BYTES * statistics.sums["sequence_tokens"]
+    stores = STORES if profile.builds else {}
+    return {name: store.estimate_bytes(profile, statistics.sums) + sequences for name, store in stores.items()}

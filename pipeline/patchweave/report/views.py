@@ -8,6 +8,8 @@ import numpy as np
 
 from patchweave.loading.dataset import StoredSample
 from patchweave.loading.items import StoredItem
+from patchweave.loading.snapshot import inputs_of_samples
+from patchweave.loading.tiles import scales_of, tile_grid
 from patchweave.report.words import counted, inert
 from patchweave.sequence.assemble import TokenType
 
@@ -51,7 +53,13 @@ def _decoded(sample: StoredSample, start: int, stop: int) -> str:
 
 
 def describe_item(item: StoredItem) -> str:
-    words = f"{item.width}x{item.height}, {item.grid[1]}x{item.grid[2]} patches"
+    """An item's size and views, and the times of a video's frames."""
+    scales = []
+    for scale in scales_of(item.views):
+        view, (rows, columns) = item.views[scale[0]], tile_grid(item.views, scale)
+        what = f"{rows}x{columns} tiles of " if rows * columns > 1 else f"{counted(len(scale), 'whole view')} of "
+        scales.append(f"{what * (len(item.views) > 1)}{view.rows}x{view.columns} patches")
+    words = f"{item.width}x{item.height}, {' and '.join(scales)}"
     if item.kind == "image":
         return words
     times = item.frame_seconds
@@ -61,5 +69,4 @@ def describe_item(item: StoredItem) -> str:
 def budget_row_of(sample: StoredSample) -> dict[str, object]:
     shard, row = sample.dataset.locate(sample.index)
     budget = sample.dataset.shard_budget(shard)
-    owner = np.searchsorted(np.cumsum(budget["parts"].to_pylist()), row, side="right")
-    return dict(budget.slice(int(owner), 1).to_pylist()[0])
+    return dict(budget.slice(int(inputs_of_samples(budget)[row]), 1).to_pylist()[0])
