@@ -52,6 +52,36 @@ def count(sources: tuple[str, ...], **arguments: Any) -> None:
     count_command(sources, **arguments)
 
 
+@patchweave.command(
+    epilog="""\b
+Examples:
+  patchweave check chats.jsonl --model HuggingFaceTB/SmolVLM-256M-Instruct
+  patchweave check chats.jsonl --model my-checkpoint/ --size 1024 --samples 32"""
+)
+@click.argument("sources", nargs=-1, required=True)
+@click.option("--samples", default=8, show_default=True, type=click.IntRange(1), help="How many to draw at random.")
+@flags.settings(building=False)
+def check(sources: tuple[str, ...], samples: int, config: str | None, as_json: bool, **settings: Any) -> None:
+    """Compare some samples with the checkpoint's own processor."""
+    from patchweave.cli.checking import check_command
+
+    check_command(sources, samples, config, as_json, settings)
+
+
+@patchweave.command(
+    epilog="""\b
+Examples:
+  patchweave models
+  patchweave models --json"""
+)
+@flags.as_json
+def models(as_json: bool) -> None:
+    """List the checkpoint families and the profiles."""
+    from patchweave.cli.checking import models_command
+
+    models_command(as_json)
+
+
 @patchweave.command()
 @click.argument("dataset")
 @click.argument("sample_id", metavar="[ID]", required=False)

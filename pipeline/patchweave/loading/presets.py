@@ -1,15 +1,15 @@
-"""Batches as the keyword arguments of particular models' `forward`."""
+"""Batches as the keyword arguments of a model's `forward`."""
 
-import itertools
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave.embed.patches import normalised, unpatchify
 from patchweave.errors import UsageError
-from patchweave.loading.batches import Batch, with_stored_rows
+from patchweave.loading.batches import NO_LOSS, Batch
+from patchweave.models.families import FAMILIES
+from patchweave.models.family import Family, Visual, write_pictures
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import dense_mask
 from patchweave.shards.description import Description
@@ -18,62 +18,131 @@ from patchweave.stores.table import STORES
 Preset = Literal["idefics", "open-flamingo", "qwen2-vl", "llava", "causal-lm"]
 
 _BLOCKED = np.float32(-65_504)  # finite in every float type that a model may cast the mask to
-
-
-def causal_mask(segment_ids: NDArray[np.integer]) -> NDArray[np.float32]:
-    """(rows, 1, length, length), additive: the one form that keeps samples apart under SDPA and eager attention."""
-    same = segment_ids[:, :, None] == segment_ids[:, None, :]
-    return np.where(same & np.tri(segment_ids.shape[1], dtype=bool), np.float32(0), _BLOCKED)[:, None]
+_PRESET_FAMILIES = {"qwen2-vl": "qwen2-vl", "llava": "llava-1.5"}
+_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_BY_POSITION = ("input_ids", "labels", "position_ids", "segment_ids", "token_types", "mrope_position_ids")
 
 
 def model_inputs(batch: Batch, description: Description, preset: str | None = None) -> Batch:
-    """The keyword arguments of `forward`, for a batch whose items are under `media`."""
-    return PRESETS[str(preset)](with_stored_rows(batch, description.open_store()), description)
+    """Return NumPy arrays and plain values for the dataset's own model, or for the one that a preset names."""
+    if family := _family_of(description, preset):
+        return _for_family(batch, description, family)
+    return _OTHERS[preset or _usual_preset(description)](batch, description)
 
 
 def refuse_mismatch(preset: str | None, description: Description, packs: bool) -> None:
-    if preset not in PRESETS:
-        raise UsageError(f"preset {preset!r} is unknown; choose from {', '.join(PRESETS)}")
-    layout = "cross" if preset in ("idefics", "open-flamingo") else "inline"
-    stores = [name for name, store in STORES.items() if store.has_pixels != (preset == "causal-lm")]
-    if description.layout != layout or description.store not in stores:
+    """Raise UsageError if the dataset cannot give that model's arguments."""
+    if preset is not None and preset not in get_args(Preset):
+        raise UsageError(f"preset {preset!r} is unknown; choose from {', '.join(get_args(Preset))}")
+    store, name = description.open_store(), preset or _usual_preset(description)
+    if _family_of(description, preset) and description.feature_levels:
+        return
+    layout = "cross" if name in ("idefics", "open-flamingo") else "inline"
+    stores = [store_name for store_name, kind in STORES.items() if kind.has_pixels != (name == "causal-lm")]
+    if description.layout != layout or store.name not in stores:
         raise UsageError(
-            f"the {preset} preset needs a dataset built with --layout {layout} and --store {' or '.join(stores)}"
+            f"the {name} preset needs a dataset built with --layout {layout} and --store {' or '.join(stores)}"
         )
-    if (preset == "qwen2-vl") != description.mrope and preset != "causal-lm":
-        raise UsageError(f"the {preset} preset does not suit a dataset built for {description.model}")
-    if preset == "open-flamingo" and packs:
+    is_other_family = preset == "llava" and description.family not in (None, "llava-1.5")
+    if name != "causal-lm" and ((name == "qwen2-vl") != description.mrope or is_other_family):
+        raise UsageError(f"the {name} preset does not suit a dataset built for {description.model}")
+    if name == "open-flamingo" and packs:
         raise UsageError(
             "OpenFlamingo works out attachment from the ids and would leak between packed samples; use pack=False"
         )
 
 
-def _text(batch: Batch) -> Batch:
+def causal_mask(segment_ids: NDArray[np.integer]) -> NDArray[np.float32]:
+    """Return (rows, 1, length, length), additive: the one form that keeps samples apart under SDPA and eager."""
+    same = segment_ids[:, :, None] == segment_ids[:, None, :]
+    return np.where(same & np.tri(segment_ids.shape[1], dtype=bool), np.float32(0), _BLOCKED)[:, None]
+
+
+def _usual_preset(description: Description) -> str:
+    if description.layout == "cross":
+        return "idefics" if description.settings["markers"]["around"] else "open-flamingo"
+    if not description.open_store().has_pixels and not description.feature_levels:
+        return "causal-lm"
+    return "qwen2-vl" if description.mrope else "llava"
+
+
+def _family_of(description: Description, preset: str | None) -> Family | None:
+    named = _PRESET_FAMILIES.get(preset or _usual_preset(description))
+    return FAMILIES[description.family or named] if named else None
+
+
+def _for_family(batch: Batch, description: Description, family: Family) -> Batch:
+    items, geometry = batch["media"], description.settings["size"][0]
+    stand_ins = [] if description.feature_levels else family.stand_ins(items, geometry)
+    if not items:
+        vision = {}
+    elif description.feature_levels:
+        vision = {"mm_encoder_outputs": family.feature_inputs(items, description.feature_levels)}
+    else:
+        row_items = np.bincount(batch["item_rows"], minlength=len(batch["input_ids"])).tolist()
+        vision = family.vision_inputs(items, description.patching, geometry, row_items)
+    if any(stand_ins):
+        batch = _with_stand_ins(batch, stand_ins, description.control_ids)
+    elif not family.can_pack and batch["segment_ids"].max() > 1:
+        batch = _unpacked(batch, description.control_ids["pad"])
+    # Positions that start again keep packed samples apart, but only with no mask and no cache.
+    arguments = _text(batch, dense=any(stand_ins)) | {"use_cache": False}
+    if not (family.hands_options_to_vision and vision and not description.feature_levels):
+        arguments |= {name: batch[name] for name in _LENGTHS if name in batch}
+    if description.mrope:
+        arguments["position_ids"] = np.concatenate([batch["position_ids"][None], batch["mrope_position_ids"]])
+    is_visual = batch["token_types"] == TokenType.visual
+    is_image = is_visual & (batch["input_ids"] == description.control_ids["image"])
+    return arguments | family.text_inputs(is_image, is_visual & ~is_image) | vision
+
+
+def _text(batch: Batch, dense: bool) -> Batch:
+    """Return the text's arguments. A packed row gets a mask only if `dense`, since its size is the row's squared."""
     segments = batch["segment_ids"]
-    mask = causal_mask(segments) if segments.max() > 1 else (segments > 0).astype(np.int64)
-    return {name: batch[name] for name in ("input_ids", "labels", "position_ids")} | {"attention_mask": mask}
+    arguments = {name: batch[name] for name in ("input_ids", "labels", "position_ids")}
+    if segments.max() <= 1:
+        return arguments | {"attention_mask": (segments > 0).astype(np.int64)}
+    return arguments | ({"attention_mask": causal_mask(segments)} if dense else {})
 
 
-def _pictures(batch: Batch, description: Description) -> list[NDArray[np.float32]]:
-    """For each item, normalised (frames, 3, height, width)."""
-    patching = description.patching
-    values: Any = normalised(batch["patches"], patching)
-    spans = itertools.pairwise(batch["item_offsets"].tolist())
-    return [
-        unpatchify(values[start:stop], tuple(grid), patching).transpose(0, 3, 1, 2)  # type: ignore[misc]
-        for (start, stop), grid in zip(spans, batch["item_grids"].tolist(), strict=True)
-    ]
+def _regathered(batch: Batch, places: Sequence[NDArray[np.integer]], pad_id: int) -> Batch:
+    """Lay the text out again, given for each new row its positions in the flattened batch; -1 makes padding."""
+    table = np.full((len(places), max(map(len, places))), -1)
+    for row, own in zip(table, places, strict=True):
+        row[: len(own)] = own
+    fills = {"input_ids": pad_id, "labels": NO_LOSS}
+    flat = {name: batch[name].reshape(*batch[name].shape[:-2], -1) for name in _BY_POSITION if name in batch}
+    return {name: np.where(table < 0, fills.get(name, 0), values[..., table]) for name, values in flat.items()}
+
+
+def _unpacked(batch: Batch, pad_id: int) -> Batch:
+    """Give each sample a row of its own."""
+    used = np.flatnonzero(batch["segment_ids"])
+    rows = _regathered(batch, np.split(used, np.flatnonzero(batch["position_ids"].flat[used] == 0)[1:]), pad_id)
+    return rows | {"segment_ids": rows["segment_ids"].clip(max=1)}
+
+
+def _with_stand_ins(batch: Batch, counts: list[int], control_ids: dict[str, int]) -> Batch:
+    """Put that many video placeholders before each item, in a segment that nothing else attends to."""
+    places = np.arange(batch["input_ids"].size).reshape(batch["input_ids"].shape)
+    starts = batch["item_starts"].repeat(counts)
+    item_rows = batch["item_rows"].repeat(counts)
+    longer = [np.insert(own, starts[item_rows == row], -1) for row, own in enumerate(places)]
+    rows = _regathered(batch, longer, control_ids["pad"])
+    for row, own in enumerate(longer):
+        rows["input_ids"][row, np.flatnonzero(own < 0)] = control_ids["video"]
+    return rows
 
 
 def _slots(batch: Batch, description: Description) -> NDArray[np.float32]:
-    """(rows, items, frames, 3, height, width), with zeros in unused slots and at least one slot."""
-    pictures = _pictures(batch, description)
-    geometry = description.settings["size"][0]
-    size = pictures[0].shape[2:] if pictures else (geometry["height"], geometry["width"])
-    counts = (batch["item_numbers"].max(initial=1), batch["item_grids"][:, 0].max(initial=1))
+    """Return (rows, items, frames, 3, height, width), with zeros in unused slots and at least one slot."""
+    items: list[Visual] = batch["media"]
+    geometry, patch = description.settings["size"][0], description.patching.patch
+    size = [patch * side for side in items[0].grid[1:]] if items else (geometry["height"], geometry["width"])
+    counts = (batch["item_numbers"].max(initial=1), max((item.grid[0] for item in items), default=1))
     slots = np.zeros((len(batch["input_ids"]), *counts, 3, *size), np.float32)
-    for row, number, picture in zip(batch["item_rows"], batch["item_numbers"], pictures, strict=True):
-        slots[row, number - 1, : len(picture)] = picture
+    for row, number, item in zip(batch["item_rows"], batch["item_numbers"], items, strict=True):
+        write_pictures(item, description.patching, slots[row, number - 1])
     return slots
 
 
@@ -82,48 +151,22 @@ def _idefics(batch: Batch, description: Description) -> Batch:
     if slots.shape[2] > 1:
         raise UsageError("IDEFICS takes no videos; build with --frames 1, or leave them out")
     mask = dense_mask(batch["attachment"], slots.shape[1])
-    return _text(batch) | {"pixel_values": slots[:, :, 0], "image_attention_mask": mask}
+    return _text(batch, dense=True) | {"pixel_values": slots[:, :, 0], "image_attention_mask": mask}
 
 
 def _open_flamingo(batch: Batch, description: Description) -> Batch:
-    text = _text(batch)
-    return {"vision_x": _slots(batch, description), "lang_x": text["input_ids"]} | {
-        n: text[n] for n in ("attention_mask", "labels")
-    }
-
-
-def _llava(batch: Batch, description: Description) -> Batch:
-    pictures = _pictures(batch, description)
-    return _text(batch) | ({"pixel_values": np.concatenate(pictures)} if pictures else {})
-
-
-def _qwen2_vl(batch: Batch, description: Description) -> Batch:
-    arguments = _text(batch)
-    arguments["position_ids"] = np.concatenate([batch["position_ids"][None], batch["mrope_position_ids"]])
-    ids, is_visual = batch["input_ids"], batch["token_types"] == TokenType.visual
-    arguments["mm_token_type_ids"] = is_visual * (1 + (ids == description.control_ids["video"]))
-    patch_is_video = np.repeat(batch["item_is_video"], np.diff(batch["item_offsets"]))
-    for is_video, values, grids in (
-        (False, "pixel_values", "image_grid_thw"),
-        (True, "pixel_values_videos", "video_grid_thw"),
-    ):
-        if (chosen := batch["item_is_video"] == is_video).any():
-            arguments[values] = normalised(batch["patches"][patch_is_video == is_video], description.patching)
-            arguments[grids] = batch["item_grids"][chosen]
-    return arguments
+    text = _text(batch, dense=True)
+    kept = {name: text[name] for name in ("attention_mask", "labels")}
+    return {"vision_x": _slots(batch, description), "lang_x": text["input_ids"]} | kept
 
 
 def _causal_lm(batch: Batch, description: Description) -> Batch:
-    """`patchweave.loading.pytorch.with_inputs_embeds` finishes this, since it needs the model's own layers."""
-    visual = batch[description.store]
-    merged = visual.reshape(-1, visual.shape[1] * description.patching.merge**2)
-    return _text(batch) | {"visual_embeds": merged, "visual_mask": batch["token_types"] == TokenType.visual}
+    """Leave the rest to `with_inputs_embeds`, which has the model's layers. The model is unknown, so it gets a mask."""
+    visual = np.concatenate([np.zeros((0, description.width), np.float16), *(item.tokens for item in batch["media"])])
+    merged = (
+        visual if description.feature_levels else visual.reshape(-1, visual.shape[1] * description.patching.merge**2)
+    )
+    return _text(batch, dense=True) | {"visual_embeds": merged, "visual_mask": batch["token_types"] == TokenType.visual}
 
 
-PRESETS: dict[str, Callable[[Batch, Description], Batch]] = {
-    "idefics": _idefics,
-    "open-flamingo": _open_flamingo,
-    "qwen2-vl": _qwen2_vl,
-    "llava": _llava,
-    "causal-lm": _causal_lm,
-}
+_OTHERS = {"idefics": _idefics, "open-flamingo": _open_flamingo, "causal-lm": _causal_lm}

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from patchweave.errors import Rejection
-from patchweave.plan.overflow import Framing, Outcome, Status, TextPiece, items_of, row_length
+from patchweave.plan.overflow import Framing, Outcome, Row, Status, TextPiece, items_of, row_length
 from patchweave.plan.profile import Profile
 
 STATUSES: tuple[Status, ...] = ("ok", "over", "fitted", "split", "truncated", "dropped", "rejected")
@@ -38,21 +38,28 @@ class BudgetRow(Struct, frozen=True, array_like=True, gc=False):
     video_seconds: float = 0.0
     estimate: bool = False
     reason_kind: str = ""  # a rejection's kind, `overflow` or `note`
+    input_frames: int = 0  # sampled from videos before the overflow policy
+    input_patches: int = 0  # that the kept frames and pictures had before it
 
 
 class Totals(Struct, frozen=True):
     statuses: dict[str, int]
-    sums: dict[str, int]  # of the budget's count columns, and `past_window` and `noted` inputs
+    sums: dict[
+        str, int
+    ]  # of the budget's count columns, some again over fitted inputs, and `past_window` and `noted` inputs
     examples: list[tuple[str, str, str]]  # id, status and reason of the first few that were not kept, or were noted
 
 
 _SUMMED = ("images", "videos", "frames", "text_tokens", "control_tokens", "visual_tokens", "sequence_tokens", "parts")
+_SUMMED_IF_FITTED = ("frames", "input_frames", "patches", "input_patches")
 _EXAMPLES = 5
 
 
 def totals_of(rows: Sequence[BudgetRow]) -> Totals:
     sums = {name: sum(getattr(row, name) for row in rows) for name in _SUMMED}
     sums["past_window"] = sum(row.input_tokens > row.context for row in rows)
+    fitted = [row for row in rows if row.status == "fitted"]
+    sums |= {f"fitted_{name}": sum(getattr(row, name) for row in fitted) for name in _SUMMED_IF_FITTED}
     sums["noted"] = sum(row.status == "ok" and bool(row.reason) for row in rows)
     examples = [
         (row.id, row.status, row.reason) for row in rows if row.reason and row.status in ("ok", "dropped", "rejected")
@@ -85,14 +92,15 @@ def budget_row(
     framing: Framing,
     *,
     is_text: Sequence[int],
-    input_tokens: int,
+    whole: Row,
     lost_items: int,
     image_bytes: int,
     notes: Sequence[str],
 ) -> BudgetRow:
-    """`is_text` tells the sample's text tokens from its chat template's control tokens."""
+    """Count a planned sample. `whole` is its row before the overflow policy, and `is_text` marks users' tokens."""
     pieces = [piece for row in outcome.rows for piece in row]
     plans = [item.plan for item in items_of(pieces)]
+    before = {item.number: item.plan for item in items_of(whole)}
     videos = [plan for plan in plans if plan.kind == "video"]
     lengths = [row_length(row, framing) for row in outcome.rows]
     text = sum(sum(is_text[piece.start : piece.stop]) for piece in pieces if isinstance(piece, TextPiece))
@@ -110,11 +118,13 @@ def budget_row(
         audio_tokens=sum(plan.audio_tokens for plan in plans),
         sequence_tokens=sum(lengths),
         context=profile.context,
-        input_tokens=input_tokens,
+        input_tokens=row_length(whole, framing),
         longest_tokens=max(lengths, default=0),
         parts=len(lengths),
         lost_items=lost_items,
-        patches=sum(plan.steps * view.rows * view.columns for plan in plans for view in plan.views),
+        patches=sum(plan.steps * plan.step_patches for plan in plans),
+        input_frames=sum(plan.frames for plan in before.values() if plan.kind == "video"),
+        input_patches=sum(item.plan.steps * before[item.number].step_patches for item in items_of(pieces)),
         image_bytes=image_bytes,
         video_seconds=float(sum(plan.seconds for plan in videos)),
         estimate=profile.estimate,

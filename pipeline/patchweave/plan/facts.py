@@ -30,6 +30,15 @@ class VideoFacts:
     def duration(self) -> Fraction:
         return self.end_tick * self.tick_seconds
 
+    @property
+    def frame_rate(self) -> float:
+        """The average rate, or the usual rate next to it if the timestamps are too coarse to tell the two apart."""
+        average = len(self.ticks) / self.duration
+        usual = (Fraction(round(average)), round(average * Fraction(1001, 1000)) * Fraction(1000, 1001))
+        reach = min(self.tick_seconds, Fraction(1, 1000)) if self.end_tick > len(self.ticks) else 0
+        near = [rate for rate in usual if rate and abs(len(self.ticks) / rate - self.duration) <= reach]
+        return float(min(near, key=lambda rate: abs(rate - average), default=average))
+
 
 def steady_video(width: int, height: int, frame_count: int, frame_rate: float, has_audio: bool = False) -> VideoFacts:
     ticks = np.arange(frame_count, dtype=np.int64)

@@ -18,9 +18,10 @@ class Sampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     frames: Whole | None = None  # overrides fps
     min_frames: Whole = 1
     max_frames: Whole | None = None
-    # `time` takes the frames on screen at even times. Qwen spreads frame numbers from first to last, in floats of
-    # the named width, and qwen-vl-utils takes an even number.
-    pick: Literal["time", "even-index32", "index64"] = "time"
+    # `time` takes the frames on screen at even times, and the others go by frame number. `index` and `trimmed` spread
+    # from the first frame to the last, `stride` takes the start of each of n equal stretches and `centred` its middle.
+    # `even` takes an even number of frames, and 32 or 64 is the width of the floats.
+    pick: Literal["time", "even-index32", "index64", "trimmed", "stride", "even-stride", "centred"] = "time"
     snap_seconds: float = 0
 
 
@@ -54,7 +55,7 @@ def instants(sampling: Sampling, span: Span, tick_seconds: Fraction) -> tuple[in
     return count, length / count
 
 
-def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span) -> Integers:
+def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span, is_frame_list: bool = False) -> Integers:
     """Return the frames to take, as ascending, distinct indices into `facts.ticks`."""
     first, stop = frame_range(facts, span)
     wanted = instants(sampling, span, facts.tick_seconds)
@@ -64,7 +65,7 @@ def choose_frames(facts: VideoFacts, sampling: Sampling, span: Span) -> Integers
         count = min(stop - first, sampling.max_frames or stop)
         chosen = first + np.arange(count) * (stop - first) // count
     else:
-        chosen = first + _by_number(sampling, stop - first, average_rate(facts, span))
+        chosen = first + _by_number(sampling, stop - first, average_rate(facts, span), is_frame_list)
     if sampling.snap_seconds and facts.keyframes is not None:
         return _snap(facts, facts.keyframes, chosen, span, sampling.snap_seconds)
     return chosen
@@ -118,20 +119,41 @@ def _by_time(
     return np.minimum(slack, stop - count) + order
 
 
-def _by_number(sampling: Sampling, total: int, rate: float) -> Integers:
-    if total < 2:
-        raise SampleError("model", "it has one frame, and this model needs at least two")
+def _by_number(sampling: Sampling, total: int, rate: float, is_frame_list: bool) -> Integers:
+    """Choose among `total` frames as the sampler that `pick` names does."""
+    if sampling.pick == "trimmed":
+        return _trimmed(sampling, total, rate)
     wanted = sampling.frames or max(total / rate * float(sampling.fps), sampling.min_frames)
     count = int(min(wanted, sampling.max_frames or total, total))
-    if sampling.pick == "index64":
-        return np.linspace(0, total - 1, count).round().astype(np.int64)
-    if not sampling.frames:
+    if is_frame_list and count == total:
+        return np.arange(total)  # an odd last frame is repeated to fill its step
+    if total < 2 and sampling.pick in ("even-index32", "even-stride", "index64"):
+        raise SampleError("model", "it has one frame, and this model needs at least two")
+    if sampling.pick.startswith("even") and not sampling.frames:
         count = max(1, count // 2 * 2)
+    order = np.arange(count)
+    match sampling.pick:
+        case "index64":
+            return np.linspace(0, total - 1, count).round().astype(np.int64)
+        case "stride":
+            return order * total // count
+        case "even-stride" | "centred":
+            shift = total / count / 2 if sampling.pick == "centred" else 0
+            return (shift + order * (total / count)).astype(np.float32).astype(np.int64)
     # As torch.linspace does it: a float32 step, counted from the nearer end.
     step = float(np.float32(total - 1) / np.float32(max(1, count - 1)))
-    order = np.arange(count)
     spread = np.where(order < max(1, count // 2), step * order, total - 1 - step * (count - 1 - order))
     return spread.astype(np.float32).round().astype(np.int64)
+
+
+def _trimmed(sampling: Sampling, total: int, rate: float) -> Integers:
+    """Spread frames from first to last, leaving out a second at each end of a video that is past the cap."""
+    seconds, fps, cap = total / rate, float(sampling.fps if sampling.frames is None else 0), sampling.max_frames
+    count = min(sampling.frames or max(1, round(fps * seconds)), cap or 2**62)
+    first, last = 0, total - 1
+    if fps and cap and seconds - 2 > cap * fps and int(rate) < (end := min(int(total - rate), last)):
+        first, last = int(rate), end
+    return np.unique(np.linspace(first, last, min(count, 2 * total), dtype=np.int64))
 
 
 def _snap(facts: VideoFacts, keyframes: Integers, chosen: Integers, span: Span, reach_seconds: float) -> Integers:

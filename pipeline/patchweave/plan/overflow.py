@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from patchweave.config.settings import MAX_ITEMS, Overflow
-from patchweave.plan.geometry import fewest_native_tokens
 from patchweave.plan.profile import ItemPlan, Profile, clip_of
 
 Status = Literal["ok", "over", "fitted", "split", "truncated", "dropped", "rejected"]
@@ -25,6 +24,9 @@ class TextPiece:
 class ItemPiece:
     number: int  # among the sample's media parts, from 0
     plan: ItemPlan
+    # In a conversation, the ends of the item's spelling as they were tokenised with the text beside them.
+    lead: TextPiece | None = None
+    trail: TextPiece | None = None
 
 
 Piece = TextPiece | ItemPiece
@@ -40,6 +42,8 @@ class Framing:
     eos: bool = False
     chunk_ends: bool = False
     opens_items: bool = False  # a marker before each run of items
+    item_length: Callable[[ItemPiece], int] = lambda item: item.plan.sequence_tokens
+    markup_ids: Callable[[str], list[int]] | None = None  # tokenises the text among an item's markers
 
     @property
     def fixed_tokens(self) -> int:
@@ -71,6 +75,7 @@ def row_length(row: Sequence[Piece], framing: Framing) -> int:
 
 
 def apply_policy(policy: Overflow, row: Row, framing: Framing, profile: Profile, replan: Replan) -> Outcome:
+    """Return the rows that a sample becomes: itself if it is within the limits, or what the policy makes of it."""
     length, items = row_length(row, framing), len(items_of(row))
     excesses = [f"{length:,} tokens in a window of {profile.context:,}"] if length > profile.context else []
     if items > _item_limit(profile):
@@ -98,11 +103,11 @@ def _item_limit(profile: Profile) -> int:
 def _cost(framing: Framing, previous: Piece | None, piece: Piece) -> int:
     if isinstance(piece, TextPiece):
         return piece.stop - piece.start
-    return piece.plan.sequence_tokens + ends_chunk(framing, previous, piece) + opens_run(framing, previous, piece)
+    return framing.item_length(piece) + ends_chunk(framing, previous, piece) + opens_run(framing, previous, piece)
 
 
 def _largest(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest number up to `limit` that fits, or 0."""
+    """Return the largest number up to `limit` that fits, or 0."""
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda number: not fits(number))
 
 
@@ -133,7 +138,7 @@ def _truncate(row: Row, framing: Framing, profile: Profile) -> Outcome:
 
 
 def _fit(whole: Row, framing: Framing, profile: Profile, replan: Replan) -> Outcome:
-    """The most frames at the coarsest grid that the model makes itself, then the finest grid for those frames."""
+    """Take the most frames at the coarsest grid that the model makes itself, then the finest grid for those frames."""
     row = _prefix(whole, framing, math.inf, _item_limit(profile))
     plans = [item.plan for item in items_of(row)]
     cell = profile.patch * profile.merge
@@ -141,8 +146,8 @@ def _fit(whole: Row, framing: Framing, profile: Profile, replan: Replan) -> Outc
     def shrunk(steps: int, max_tokens: int | None) -> Row:
         def again(item: ItemPiece) -> ItemPiece:
             rule = (profile.video_geometry if item.plan.kind == "video" else None) or profile.geometry
-            tokens = max_tokens or fewest_native_tokens(rule, cell, min(steps, item.plan.steps))
-            return ItemPiece(item.number, replan(item.number, steps * profile.temporal, tokens))
+            tokens = max_tokens or rule.fewest_native_tokens(cell, min(steps, item.plan.steps))
+            return replace(item, plan=replan(item.number, steps * profile.temporal, tokens))
 
         return tuple(again(piece) if isinstance(piece, ItemPiece) else piece for piece in row)
 
@@ -206,7 +211,8 @@ def _split(row: Row, framing: Framing, profile: Profile) -> Outcome:
         while first < piece.plan.steps:
 
             def clip(steps: int, piece: ItemPiece = piece, first: int = first) -> ItemPiece:
-                return ItemPiece(piece.number, clip_of(profile, piece.plan, first, first + steps))
+                lead, trail = None if first else piece.lead, piece.trail if first + steps == piece.plan.steps else None
+                return ItemPiece(piece.number, clip_of(profile, piece.plan, first, first + steps), lead, trail)
 
             left = piece.plan.steps - first
             whole = first == 0 and cost(piece) <= room

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
@@ -14,30 +13,18 @@ from patchweave.errors import SampleError
 from patchweave.plan import frames as frame_choice
 from patchweave.plan.facts import ImageFacts, VideoFacts, steady_video
 from patchweave.plan.frames import Sampling
-from patchweave.plan.geometry import GridRule, Rule, Shape, View, Whole, coarsened, shape_of
+from patchweave.plan.geometry import Rule, Shape, Sizes, View, Whole
+from patchweave.plan.markers import Markers, Showing, Spelling
 from patchweave.samples import Kind
 
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box"]
 PatchOrder = Literal["channels-first", "channels-last"]
 Channel = Annotated[float, Meta(gt=0)]
 
-
-class Markers(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The control tokens of a sequence, by name."""
-
-    bos: bool = False
-    eos: bool = True
-    chunk_end: str | None = None  # before every item that follows text, and at the end
-    around: str | None = None  # on both sides of each item; neighbouring items share one
-    before: tuple[str, ...] = ()
-    after: tuple[str, ...] = ()
-    image: str = "<image>"  # one for each visual token
-    video: str | None = None
-    # `step` wraps every time step of a video, and `timed-step` also says its time.
-    wrap: Literal["item", "step", "timed-step"] = "item"
+DEFAULT_TOKENIZER = "openai-community/gpt2"
 
 
-class Patching(Struct, frozen=True):
+class Patching(Struct, frozen=True, omit_defaults=True):
     """How pixels become patches. Datasets store this, so its fields are part of the format."""
 
     patch: int
@@ -47,29 +34,31 @@ class Patching(Struct, frozen=True):
     filter: Filter
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+    video_mean: tuple[float, float, float] | None = None  # where a model's video processor has its own
+    video_std: tuple[float, float, float] | None = None
 
     @property
     def patch_length(self) -> int:
         return 3 * self.temporal * self.patch**2
 
 
-@dataclass(frozen=True, slots=True)
-class ItemPlan:
-    """All that decoders are told, and all that the budget needs."""
+class ItemPlan(Struct, frozen=True):
+    """The frames and views that are taken of an item, and what they cost."""
 
     kind: Kind
     width: int
     height: int
     shape: Shape
-    frame_indices: tuple[int, ...]
-    frame_seconds: tuple[float, ...]
-    steps: int  # frames, or pairs of them
-    step_seconds: float
-    seconds: float
-    visual_tokens: int
-    audio_tokens: int
-    marker_tokens: int
-    sequence_tokens: int  # positions taken under the layout
+    frame_indices: tuple[int, ...] = (0,)
+    frame_seconds: tuple[float, ...] = (0.0,)
+    step_seconds: float = 0
+    seconds: float = 0
+    frame_rate: float | None = None  # of the source, where frames are chosen by number
+    steps: int = 1  # frames, or pairs of them
+    visual_tokens: int = 0
+    audio_tokens: int = 0
+    marker_tokens: int = 0  # text among them is counted without a tokenizer here, and with one in the budget
+    sequence_tokens: int = 0  # positions taken under the layout
 
     @property
     def frames(self) -> int:
@@ -78,6 +67,10 @@ class ItemPlan:
     @property
     def views(self) -> tuple[View, ...]:
         return self.shape.views
+
+    @property
+    def step_patches(self) -> int:
+        return sum(view.rows * view.columns for view in self.views)
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -107,34 +100,39 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     filter: Filter = "bilinear"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[Channel, Channel, Channel] = (0.5, 0.5, 0.5)
+    video_mean: tuple[float, float, float] | None = None
+    video_std: tuple[Channel, Channel, Channel] | None = None
     patch_order: PatchOrder = "channels-first"
     width: Whole = 768  # of the default weights; `count` estimates disk use with it
     weights: str | None = None
     feature_layer: int | None = None  # of the encoder's hidden states; None is its final output
-    tokenizer: str = "openai-community/gpt2"
+    tokenizer: str = DEFAULT_TOKENIZER
+    tokenizer_class: str | None = None  # of transformers, where that replaces tokenizer.json's way of splitting text
+    counts_with_tokenizer: bool = False  # whether `count` loads the tokenizer even for items without text
+    family: str | None = None  # whose `forward` arguments a batch becomes
     checkpoint: str | None = None  # of a whole vision-language model, whose processor this profile follows
+    feature_levels: Whole = 1  # arrays that the connector gives for each token
 
     @property
-    def counts_with_tokenizer(self) -> bool:
-        """Whether the text around an item must be tokenised to be counted, even in a sample without text."""
-        return self.checkpoint is not None
+    def rules(self) -> list[Rule]:
+        return [rule for rule in (self.geometry, self.video_geometry, self.several_geometry) if rule]
 
     @property
     def builds(self) -> bool:
-        rules = (self.geometry, self.video_geometry, self.several_geometry)
-        return not self.count_only and all(isinstance(rule, GridRule | None) for rule in rules)
+        return not self.count_only and not self.audio_tokens_per_second and all(rule.builds for rule in self.rules)
 
     @property
     def patching(self) -> Patching:
-        return Patching(self.patch, self.merge, self.temporal, self.patch_order, self.filter, self.mean, self.std)
+        look = (self.filter, self.mean, self.std, self.video_mean, self.video_std)
+        return Patching(self.patch, self.merge, self.temporal, self.patch_order, *look)
 
     def image(self, *, width: int, height: int) -> ItemPlan:
-        """Raises ValueError where the model refuses the size."""
+        """Plan a picture of this size. Raises ValueError where the model refuses it."""
         _require_positive(width=width, height=height)
         return plan_image(self, ImageFacts(width, height))
 
     def video(self, *, width: int, height: int, frame_count: int, frame_rate: float, audio: bool = False) -> ItemPlan:
-        """Raises ValueError where the model refuses the clip."""
+        """Plan a video of this size and length. Raises ValueError where the model refuses it."""
         _require_positive(width=width, height=height, frame_count=frame_count, frame_rate=frame_rate)
         return plan_video(self, steady_video(width, height, frame_count, frame_rate, audio))
 
@@ -147,9 +145,10 @@ def _require_positive(**values: float) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def plan_image(profile: Profile, facts: ImageFacts, several: bool = False, max_tokens: int | None = None) -> ItemPlan:
+    """Plan a picture. `several` says that its sample has more than one."""
     rule = (profile.several_geometry if several else None) or profile.geometry
     shape = _shape(profile, rule, facts, 1, max_tokens)
-    return _counted(profile, "image", facts, shape, (0,), (0.0,), 0, 0, False)
+    return _counted(profile, ItemPlan("image", facts.width, facts.height, shape), has_audio=False)
 
 
 def plan_video(
@@ -159,79 +158,63 @@ def plan_video(
     end: float | None = None,
     max_frames: int | None = None,
     max_tokens: int | None = None,
+    is_frame_list: bool = False,
 ) -> ItemPlan:
-    """`max_frames` and `max_tokens` (for each step) are the two ways in which `fit` makes room."""
+    """Plan a video. `max_frames` and `max_tokens` (for each step) are the two ways in which `fit` makes room."""
     sampling = profile.sampling
     span = frame_choice.span_of(facts, start, end)
-    chosen = frame_choice.choose_frames(facts, sampling, span)
+    chosen = frame_choice.choose_frames(facts, sampling, span, is_frame_list)
     if max_frames and len(chosen) > max_frames:
         chosen = frame_choice.choose_frames(facts, replace(sampling, frames=max_frames), span)
-    padded = math.ceil(len(chosen) / profile.temporal) * profile.temporal
-    shape = _shape(profile, profile.video_geometry or profile.geometry, facts, padded, max_tokens)
-    tick = facts.tick_seconds
-    times = facts.ticks[chosen].astype(np.float64) * tick.numerator / tick.denominator
-    seconds = float(span.end - span.start)
-    step_seconds = profile.temporal * seconds / len(chosen)
-    indices, frame_seconds = tuple(chosen.tolist()), tuple(times.tolist())
-    return _counted(profile, "video", facts, shape, indices, frame_seconds, step_seconds, seconds, facts.has_audio)
+    tick, seconds = facts.tick_seconds, float(span.end - span.start)
+    plan = ItemPlan(
+        "video",
+        facts.width,
+        facts.height,
+        _shape(profile, profile.video_geometry or profile.geometry, facts, len(chosen), max_tokens),
+        frame_indices=tuple(chosen.tolist()),
+        frame_seconds=tuple((facts.ticks[chosen].astype(np.float64) * tick.numerator / tick.denominator).tolist()),
+        step_seconds=profile.temporal * seconds / len(chosen),
+        seconds=seconds,
+        frame_rate=None if sampling.pick == "time" else facts.frame_rate,
+    )
+    return _counted(profile, plan, facts.has_audio)
 
 
 def clip_of(profile: Profile, plan: ItemPlan, first_step: int, stop_step: int) -> ItemPlan:
-    """Consecutive steps of a planned video, as an item of their own."""
+    """Return consecutive steps of a planned video as an item of their own."""
     frames = slice(first_step * profile.temporal, stop_step * profile.temporal)
-    seconds = plan.seconds * len(plan.frame_indices[frames]) / plan.frames
-    return _counted(
-        profile,
-        plan.kind,
-        plan,
-        plan.shape,
-        plan.frame_indices[frames],
-        plan.frame_seconds[frames],
-        plan.step_seconds,
-        seconds,
-        plan.audio_tokens > 0,
-    )
+    indices = plan.frame_indices[frames]
+    seconds = plan.seconds * len(indices) / plan.frames
+    clip = replace(plan, frame_indices=indices, frame_seconds=plan.frame_seconds[frames], seconds=seconds)
+    return _counted(profile, clip, plan.audio_tokens > 0)
 
 
-def time_labels(frame_seconds: tuple[float, ...], temporal: int) -> list[str]:
-    """Qwen3-VL's time for each step: the mean of its first and last frame's."""
-    steps = (frame_seconds[first : first + temporal] for first in range(0, len(frame_seconds), temporal))
-    return [f"{(step[0] + step[-1]) / 2:.1f}" for step in steps]
+def spelling_of(profile: Profile, plan: ItemPlan) -> Spelling:
+    """Return an item's markers and placeholders under the inline layout."""
+    # Processors that choose frames by number also tell their times from their numbers.
+    times = [index / plan.frame_rate for index in plan.frame_indices] if plan.frame_rate else plan.frame_seconds
+    steps = (times[first : first + profile.temporal] for first in range(0, len(times), profile.temporal))
+    step_times = tuple((step[0] + step[-1]) / 2 for step in steps)
+    return profile.markers.spell(Showing(plan.kind, plan.shape, plan.visual_tokens, step_times, plan.seconds))
 
 
 def _shape(profile: Profile, rule: Rule, facts: ImageFacts | VideoFacts, frames: int, max_tokens: int | None) -> Shape:
-    sizes = (facts.width, facts.height, profile.patch, profile.merge)
-    shape = shape_of(rule, *sizes, frames)
-    return shape if max_tokens is None else coarsened(rule, shape, *sizes, max_tokens)
+    sizes = Sizes(facts.width, facts.height, profile.patch, profile.merge, frames, profile.temporal)
+    shape = rule.shape(sizes)
+    return shape if max_tokens is None or shape.tokens <= max_tokens else rule.coarsened(sizes, max_tokens)
 
 
-def _counted(
-    profile: Profile,
-    kind: Kind,
-    size: ImageFacts | VideoFacts | ItemPlan,
-    shape: Shape,
-    frame_indices: tuple[int, ...],
-    frame_seconds: tuple[float, ...],
-    step_seconds: float,
-    seconds: float,
-    has_audio: bool,
-) -> ItemPlan:
+def _counted(profile: Profile, plan: ItemPlan, has_audio: bool) -> ItemPlan:
+    """Fill in the steps and token counts of a plan that has its frames and its shape."""
     markers = profile.markers
-    steps = math.ceil(len(frame_indices) / profile.temporal)
-    visual = profile.latents or steps * shape.tokens
-    audio = math.ceil(round(seconds * profile.audio_tokens_per_second, 6)) if has_audio else 0
+    steps = math.ceil(plan.frames / profile.temporal)
+    visual = profile.latents or steps * plan.shape.tokens + plan.shape.closing_tokens
+    audio = math.ceil(round(plan.seconds * profile.audio_tokens_per_second, 6)) if has_audio else 0
+    plan = replace(plan, steps=steps, visual_tokens=visual, audio_tokens=audio)
     if profile.layout == "cross":
         control = positions = 1 + bool(markers.around)
     else:
-        wrapped = 1 if markers.wrap == "item" else steps
-        control = (
-            wrapped * (len(markers.before) + len(markers.after)) + steps * shape.marker_tokens + bool(markers.around)
-        )
-        if markers.wrap == "timed-step" and kind == "video":
-            # One token for each character of the number, and `<`, ` seconds` and `>`.
-            control += sum(len(label) + 3 for label in time_labels(frame_seconds, profile.temporal))
+        control = spelling_of(profile, plan).marker_tokens(markers.likely_tokens) + bool(markers.around)
         positions = control + visual + audio
-    return ItemPlan(
-        kind, size.width, size.height, shape, frame_indices, frame_seconds, steps, step_seconds, seconds,
-        visual, audio, control, positions,
-    )  # fmt: skip
+    return replace(plan, marker_tokens=control, sequence_tokens=positions)

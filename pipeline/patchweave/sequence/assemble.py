@@ -1,12 +1,13 @@
-"""Turns a planned row into ids and masks. Control tokens go in by id, never through the tokenizer."""
+"""Turns a planned row into ids and masks."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from patchweave.plan.overflow import Framing, ItemPiece, Row, ends_chunk, opens_run
-from patchweave.plan.profile import ItemPlan, Profile, time_labels
+from patchweave.plan.markers import Spelling
+from patchweave.plan.overflow import Framing, ItemPiece, Row, TextPiece, ends_chunk, opens_run
+from patchweave.plan.profile import Profile, spelling_of
 from patchweave.sequence.text import Speaker, Tokenised
 
 
@@ -31,11 +32,29 @@ class Assembled:
         for column, value in ((self.token_types, token_type), (self.loss_mask, loss), (self.roles, role)):
             column += bytes([value]) * (len(ids) * repeats)
 
+    def add_text(self, text: Tokenised, piece: TextPiece, role: int | None = None) -> None:
+        span = slice(piece.start, piece.stop)
+        self.input_ids += text.ids[span]
+        self.token_types += text.is_text[span]
+        self.loss_mask += text.loss[span]
+        self.roles += text.speakers[span] if role is None else bytes([role]) * (piece.stop - piece.start)
 
-def framing_of(profile: Profile, is_conversation: bool) -> Framing:
+
+def framing_of(
+    profile: Profile, is_conversation: bool, markup_ids: Callable[[str], list[int]] | None = None
+) -> Framing:
+    """Return what goes around a sample's pieces. Without `markup_ids`, items have the length that their plans say."""
     markers = profile.markers
     ends = (False,) * 3 if is_conversation else (markers.bos, markers.eos, markers.chunk_end is not None)
-    return Framing(*ends, markers.around is not None)
+    if markup_ids is None or profile.layout == "cross" or not markers.has_text:
+        return Framing(*ends, markers.around is not None)
+
+    def item_length(item: ItemPiece) -> int:
+        own = _own_spelling(profile, item).marker_tokens(lambda piece: len(markup_ids(piece)))
+        shared = sum(edge.stop - edge.start for edge in (item.lead, item.trail) if edge)
+        return item.plan.sequence_tokens - item.plan.marker_tokens + own + shared + bool(markers.around)
+
+    return Framing(*ends, markers.around is not None, item_length, markup_ids)
 
 
 def assemble(row: Row, text: Tokenised, framing: Framing, profile: Profile, ids: Mapping[str, int]) -> Assembled:
@@ -51,32 +70,35 @@ def assemble(row: Row, text: Tokenised, framing: Framing, profile: Profile, ids:
             sequence.add(around, TokenType.control, False, Speaker.none)
         if isinstance(piece, ItemPiece):
             start = len(sequence.input_ids)
-            _add_item(sequence, piece.plan, profile, ids, text.item_speakers[piece.number])
+            _add_item(sequence, piece, text, framing, profile, ids)
             sequence.add(around, TokenType.control, False, Speaker.none)
             sequence.item_spans.append((start, len(sequence.input_ids)))
         else:
-            span = slice(piece.start, piece.stop)
-            sequence.input_ids.extend(text.ids[span])
-            sequence.token_types += text.is_text[span]
-            sequence.loss_mask += text.loss[span]
-            sequence.roles += text.speakers[span]
+            sequence.add_text(text, piece)
     sequence.add(chunk_end + [ids["eos"]] * framing.eos, TokenType.control, True, Speaker.none)
     return sequence
 
 
-def _add_item(sequence: Assembled, plan: ItemPlan, profile: Profile, ids: Mapping[str, int], role: int) -> None:
-    def add_markers(*tokens: str) -> None:
-        sequence.add([ids[token] for token in tokens], TokenType.control, False, role)
+def _own_spelling(profile: Profile, item: ItemPiece) -> Spelling:
+    """Return an item's spelling without the ends that were tokenised with the conversation."""
+    body, lead, trail = spelling_of(profile, item.plan)
+    return Spelling(body, "" if item.lead else lead, "" if item.trail else trail)
 
-    markers = profile.markers
-    placeholder = (markers.video if plan.kind == "video" else None) or markers.image
+
+def _add_item(
+    sequence: Assembled, item: ItemPiece, text: Tokenised, framing: Framing, profile: Profile, ids: Mapping[str, int]
+) -> None:
+    role = text.item_speakers[item.number]
     if profile.layout == "cross":
-        add_markers("tag")
+        sequence.add([ids["tag"]], TokenType.control, False, role)
         return
-    runs = 1 if markers.wrap == "item" else plan.steps
-    is_timed = markers.wrap == "timed-step" and plan.kind == "video"
-    labels = time_labels(plan.frame_seconds, profile.temporal) if is_timed else []
-    for run in range(runs):
-        add_markers(*(("<", *labels[run], " seconds", ">") if labels else ()), *markers.before)
-        sequence.add([ids[placeholder]], TokenType.visual, False, role, plan.visual_tokens // runs)
-        add_markers(*markers.after)
+    body, lead, trail = _own_spelling(profile, item)
+    for piece in filter(None, (item.lead, lead, *body, trail, item.trail)):
+        if isinstance(piece, TextPiece):
+            sequence.add_text(text, piece, role)
+        elif isinstance(piece, int):
+            sequence.add([ids[item.plan.kind]], TokenType.visual, False, role, piece)
+        else:
+            sequence.add(
+                framing.markup_ids(piece) if framing.markup_ids else [ids[piece]], TokenType.control, False, role
+            )

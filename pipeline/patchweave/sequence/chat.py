@@ -1,179 +1,125 @@
-"""Renders a conversation with the tokenizer's chat template, and finds the turns in the result.
+"""Tokenises a rendered conversation in one piece, and tells for each token whose it is and whether it bears loss."""
 
-Control tokens that the template wrote are renamed to random aliases before tokenising, and only those become control
-ids. The whole text is still tokenised in one piece, so the ids equal those of transformers' `apply_chat_template`.
-"""
-
-import bisect
 import itertools
-import json
 import re
-import secrets
-from typing import Any, NoReturn
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import AddedToken
+import numpy as np
 
-from patchweave.errors import SampleError, UsageError
+from patchweave.errors import SampleError
+from patchweave.plan.markers import Spelling
 from patchweave.plan.overflow import TextPiece
-from patchweave.samples import Sample, Text, Turn
-from patchweave.sequence.text import Speaker, TextEncoder, Tokenised
-from patchweave.sequence.vocabulary import PLAIN_TEMPLATE, Vocabulary
+from patchweave.plan.profile import Profile
+from patchweave.samples import Sample, Text, Turn, media_of
+from patchweave.sequence.messages import Renderer, Rendering
+from patchweave.sequence.template import PLAIN_TEMPLATE, ChatTemplate
+from patchweave.sequence.text import Speaker, TextEncoder, Tokenised, Tokens
+from patchweave.sequence.vocabulary import Vocabulary
 
 _PLAIN_NOTE = "the tokenizer has no chat template, so turns are written as `User: ...`; --tokenizer chooses another"
+_TOOLS_NOTE = "the chat template does not show the list of tools"
 
-Segment = tuple[str, Turn | None]  # a turn's content, or the template's own text
+
+class _Stretch(NamedTuple):
+    """Some aliased text: a speaker's, the template's own, or an item with the ends of its spelling."""
+
+    text: str
+    turn: Turn | None = None
+    item: int | None = None
+    is_blank_ending: bool = False  # then a token that runs on into the next turn is not the speaker's
 
 
 class ChatEncoder:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._encoder = TextEncoder(vocabulary)
-        tokenizer = self._encoder.tokenizer
-        self._variables = {
-            "eos_token": tokenizer.id_to_token(vocabulary.control_ids["eos"])
-        } | vocabulary.special_tokens
-        self._note = _PLAIN_NOTE if vocabulary.chat_template == PLAIN_TEMPLATE else ""
-        assert vocabulary.chat_template
-        self._template = _compile(vocabulary.chat_template)
+    def __init__(self, vocabulary: Vocabulary, encoder: TextEncoder, profile: Profile) -> None:
+        def renderer(source: str) -> Renderer:
+            return Renderer(ChatTemplate(source, vocabulary.named_tokens, vocabulary.date), profile.markers, encoder)
 
-        # Digits pass through every filter unchanged. No result depends on which they are.
-        nonce = str(10**30 + secrets.randbelow(10**30))
-        self._item, self._break, self._content = (f"{nonce}{kind}" for kind in (1, 2, 3))
-        added = tokenizer.get_added_tokens_decoder()
-        controls = {number: added[number] for number in sorted(self._encoder.reserved) if number in added}
-        self._aliases = {token.content: f"{nonce}4{number:09}" for number, token in controls.items()}
-        self._control = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
-        renamed = [
-            AddedToken(
-                self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
-            )
-            for token in controls.values()
-        ]
-        tokenizer.add_tokens([*renamed, AddedToken(self._item, normalized=False)])
-        self._real_ids = {tokenizer.token_to_id(self._aliases[t.content]): number for number, t in controls.items()}
-        self._item_id = tokenizer.token_to_id(self._item)
-        self._typed_content = False
-        self._typed_content = not self._keeps_plain_content()
+        self._encoder, self._bos = encoder, vocabulary.named_tokens.get("bos_token")
+        self._note = "" if vocabulary.chat_template else _PLAIN_NOTE
+        self._renderer = self._video_renderer = renderer(vocabulary.chat_template or PLAIN_TEMPLATE)
+        if profile.markers.video_template and self._renderer.is_multimodal:
+            self._video_renderer = renderer(profile.markers.video_template)
+        # A processor lets the tokenizer add its BOS, and a lone tokenizer's `apply_chat_template` does not.
+        self._adds_ends = bool(profile.checkpoint) or self._renderer.is_multimodal
+        item = rf"{encoder.nonce}4\d+?"
+        self._turn_end = re.compile(rf"(?:\s|{item})*(?P<control>{encoder.control.pattern})|\s*")
 
-    def tokenise(self, sample: Sample) -> Tokenised:
-        parts = iter(sample.parts)
-        contents = [
-            "".join(p.text if isinstance(p, Text) else self._item for p in itertools.islice(parts, turn.num_parts))
-            for turn in sample.turns
+    def tokenise(self, sample: Sample, spellings: Sequence[Spelling], generation_prompt: bool = False) -> Tokenised:
+        """`spellings` has one entry for each of the sample's items."""
+        has_video = any(media.kind == "video" for media in media_of(sample))
+        renderer = self._video_renderer if has_video else self._renderer
+        rendering = renderer.render(sample, generation_prompt)
+        stretches = list(self._stretches(rendering, renderer, sample.turns, spellings))
+        shown = sorted(stretch.item for stretch in stretches if stretch.item is not None)
+        if shown != list(range(len(spellings))):
+            raise SampleError("template", f"the chat template shows {len(shown)} of its {len(spellings)} media items")
+        first = "".join(text for text, _ in rendering.segments[:2])
+        text = self._tokenise(stretches, spellings, self._adds_ends and not (self._bos and first.startswith(self._bos)))
+        speakers = (Speaker[turn.role] for turn in sample.turns for _ in range(turn.num_parts))
+        text.item_speakers = [
+            who for who, part in zip(speakers, sample.parts, strict=True) if not isinstance(part, Text)
         ]
-        segments = [
-            (self._aliased(text), turn) for text, turn in self._segments(sample, list(map(self._escaped, contents)))
-        ]
-        text = self._tokenise(segments)
-        expected = sum(not isinstance(part, Text) for part in sample.parts)
-        if len(text.item_speakers) != expected:
-            raise SampleError(
-                "template", f"the chat template shows {len(text.item_speakers)} of its {expected} media items"
-            )
+        hides_tools = sample.tools_json not in ("null", "[]") and not renderer.template.reads_tools
+        text.note = self._note or _TOOLS_NOTE * hides_tools
         return text
 
-    def _escaped(self, value: Any) -> Any:
-        """Breaks up control tokens in what users wrote, until the template's own have been renamed."""
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return list(map(self._escaped, value))
-        if not isinstance(value, str):
-            return value
-        return re.sub(f"(?=(?:{self._control.pattern})).", rf"\g<0>{self._break}", value, flags=re.DOTALL)
+    def _stretches(
+        self, rendering: Rendering, renderer: Renderer, turns: Sequence[Turn], spellings: Sequence[Spelling]
+    ) -> Iterator[_Stretch]:
+        def split(text: str, turn: Turn | None, is_blank_ending: bool = False) -> Iterator[_Stretch]:
+            for place, piece in enumerate(renderer.item_mark.split(text)):
+                if place % 2:
+                    spelling = spellings[int(piece)]
+                    yield _Stretch(spelling.lead + self._encoder.item + spelling.trail, item=int(piece))
+                elif piece:
+                    yield _Stretch(self._encoder.aliased(piece), turn, None, is_blank_ending)
 
-    def _aliased(self, text: str) -> str:
-        return self._control.sub(lambda match: self._aliases[match[0]], text).replace(self._break, "")
-
-    def _render(self, turns: list[dict[str, Any]], tools: Any = None) -> str:
-        if self._typed_content:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        try:
-            return str(self._template.render(self._variables, messages=turns, tools=tools, add_generation_prompt=False))
-        except Exception as error:  # a template is a program, and can raise anything
-            raise SampleError("template", f"the chat template refused it: {error}") from None
-
-    def _keeps_plain_content(self) -> bool:
-        """Multimodal templates loop over a list of typed parts, and would drop a string."""
-        try:
-            return self._content in self._render([{"role": "user", "content": self._content}])
-        except SampleError:
-            return False
-
-    def _segments(self, sample: Sample, contents: list[str]) -> list[Segment]:
-        """A second rendering, with a token for each content, shows the template's own text between the turns."""
-        tools = self._escaped(json.loads(sample.tools_json))
-        extras = [self._escaped(json.loads(turn.extra_json)) for turn in sample.turns]
-        turns = list(zip(sample.turns, contents, extras, strict=True))
-        whole = self._render([{"role": turn.role, "content": content} | extra for turn, content, extra in turns], tools)
-        outline = [
-            {"role": turn.role, "content": self._content} | (extra if turn.role != "assistant" else {})
-            for turn, _, extra in turns
-        ]
-        before, *betweens = self._render(outline, tools).split(self._content)
-        if len(betweens) != len(turns) or not whole.startswith(before):
-            raise SampleError("template", f"the chat template shows {len(betweens)} of its {len(turns)} turns")
-        segments: list[Segment] = [(before, None)]
-        start = len(before)
-        for (turn, content, _), between in zip(turns, betweens, strict=True):
-            shown = next((form for form in (content, content.strip()) if whole.startswith(form, start)), "")
-            is_last = len(segments) == 2 * len(turns) - 1
-            stop = len(whole) - len(between) if is_last else whole.find(between, start + len(shown))
-            if stop < start or not whole.startswith(between, stop):
-                raise SampleError("template", "the chat template's turns cannot be told apart")
-            segments += [(whole[start:stop], turn), (between, None)]
-            start = stop + len(between)
-        return segments
-
-    def _tokenise(self, segments: list[Segment]) -> Tokenised:
-        whole = "".join(text for text, _ in segments)
-        stops = list(itertools.accumulate(len(text) for text, _ in segments))
-        text = Tokenised(note=self._note)
-        piece_start = 0
-
-        def close_piece() -> None:
-            nonlocal piece_start
-            if piece_start < len(text.ids):
-                text.order.append(TextPiece(piece_start, len(text.ids)))
-            piece_start = len(text.ids)
-
-        for number, (start, stop) in zip(*self._encoder.encode(whole), strict=True):
-            # By its last visible character: a word often takes the template's space along, and the other way round.
-            last = start + max(1, len(whole[start:stop].rstrip())) - 1
-            index = min(bisect.bisect_right(stops, last), len(segments) - 1)
-            turn = segments[index][1]
-            is_control = number in self._real_ids
-            if turn is None and is_control and index and not whole[stops[index - 1] : start].strip():
-                turn = segments[index - 1][1]  # the token that ends a turn is the speaker's to learn
-            speaker = Speaker[turn.role] if turn else Speaker.none
-            if number == self._item_id:
-                close_piece()
-                text.order.append(len(text.item_speakers))
-                text.item_speakers.append(speaker)
+        last_slots = {slot.turn: number for number, slot in enumerate(rendering.slots)}
+        ending: Turn | None = None
+        for text, number in rendering.segments:
+            if number is not None:
+                slot = rendering.slots[number]
+                yield from split(text, turns[slot.turn])
+                ending = turns[slot.turn] if last_slots[slot.turn] == number else None
                 continue
-            text.ids.append(self._real_ids.get(number, number))
-            text.is_text.append(not is_control)
-            text.loss.append(bool(turn and turn.bears_loss))
-            text.speakers.append(speaker)
-        close_piece()
+            # What ends a turn is the speaker's to learn: up to the next control token, or else the white space.
+            if ending and (end := self._turn_end.match(text)):
+                yield from split(end[0], ending, is_blank_ending=not end["control"])
+                text = text[end.end() :]
+            yield from split(text, None)
+
+    def _tokenise(self, stretches: list[_Stretch], spellings: Sequence[Spelling], adds_ends: bool) -> Tokenised:
+        edges = np.array([0, *itertools.accumulate(len(stretch.text) for stretch in stretches)], np.int32)
+        tokens, is_control = self._encoder.encode("".join(stretch.text for stretch in stretches))
+        if adds_ends:
+            opening, closing = _at(self._encoder.opening, 0), _at(self._encoder.closing, edges[-1])
+            tokens = np.concatenate([opening, tokens, closing], axis=1)
+            is_control = np.pad(is_control, (opening.shape[1], closing.shape[1]), constant_values=True)
+        ids, starts, stops = tokens
+        # The tokens that hold any of each stretch, and those that hold nothing else.
+        touching = zip(stops.searchsorted(edges[:-1], "right"), starts.searchsorted(edges[1:]), strict=True)
+        within = zip(starts.searchsorted(edges[:-1]), stops.searchsorted(edges[1:], "right"), strict=True)
+        loss, speakers = np.zeros(len(ids), bool), np.zeros(len(ids), np.uint8)
+        text, done = Tokenised(ids=array("i", ids.tobytes())), 0
+        for stretch, wide, narrow, edge in zip(stretches, touching, within, edges, strict=False):
+            span = slice(*narrow if stretch.is_blank_ending else wide)
+            if stretch.turn:
+                speakers[span][~loss[span]] = Speaker[stretch.turn.role]
+                loss[span] |= stretch.turn.bears_loss
+            elif stretch.item is not None:
+                first, stop = max(done, int(span.start)), int(span.stop)
+                own = int(stops.searchsorted(edge + len(spellings[stretch.item].lead) + len(self._encoder.item)))
+                text.order += [TextPiece(done, first)] * (done < first)
+                text.order.append(stretch.item)
+                text.item_edges[stretch.item] = (TextPiece(first, own), TextPiece(own + 1, stop))
+                is_control[first:stop], done = True, stop
+        text.order += [TextPiece(done, len(ids))] * (done < len(ids))
+        text.is_text, text.loss, text.speakers = (~is_control).tobytes(), loss.tobytes(), speakers.tobytes()
         return text
 
 
-def _compile(source: str) -> Any:
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(
-        value, ensure_ascii=ensure_ascii, **more
-    )
-    sandbox.globals["raise_exception"] = refuse
-    # transformers' {% generation %} only marks assistant text, which we find ourselves.
-    source = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
-    try:
-        return sandbox.from_string(source)
-    except TemplateError as error:
-        raise UsageError(f"the tokenizer's chat template is not valid: {error}") from None
+def _at(ids: list[int], place: int) -> Tokens:
+    """Return tokens that stand at a place in the text, and hold none of it."""
+    return np.array([ids, [place] * len(ids), [place] * len(ids)], np.int32)

@@ -111,7 +111,9 @@ def _naming(what: str) -> Iterator[None]:
 def _check_tables(root: str, description: Description, shard: Shard, media: MediaTable) -> None:
     with checked_copy(root, shard.files["samples"]) as path, checked_copy(root, shard.files["budget"]) as budget_path:
         samples = SampleTable(path)
-        budget = read_budget_table(budget_path, ("id", "status", "parts", "sequence_tokens")).to_pydict()
+        budget = read_budget_table(
+            budget_path, ("id", "status", "parts", "sequence_tokens", "visual_tokens")
+        ).to_pydict()
     if (len(budget["id"]), len(samples), len(media)) != (shard.inputs, shard.samples, shard.items):
         raise _Unsound(f"shard {shard.name}: its tables do not have the recorded numbers of rows")
     expected_ids = [
@@ -121,6 +123,9 @@ def _check_tables(root: str, description: Description, shard: Shard, media: Medi
     ]
     if expected_ids != samples.ids.to_pylist() or sum(budget["sequence_tokens"]) != samples.position_offsets[-1]:
         raise _Unsound(f"shard {shard.name}: its budget does not account for its samples")
+    visual = np.count_nonzero(samples.values["token_types"] == TokenType.visual)
+    if visual != sum(budget["visual_tokens"]) * (description.layout == "inline"):
+        raise _Unsound(f"shard {shard.name}: its budget does not account for its visual tokens")
     for row, name in enumerate(expected_ids):
         if not _is_consistent(description, samples.columns(row), media):
             raise _Unsound(f"shard {shard.name}: the tags, items and attachment of {name!r} disagree")
@@ -135,12 +140,11 @@ def _is_consistent(manifest: Description, columns: dict[str, Any], media: MediaT
     for row, start, stop in zip(columns["item_rows"].tolist(), starts, columns["item_stops"].tolist(), strict=True):
         planned = manifest.latents or np.prod(media.grids[row], dtype=np.int64) // manifest.patching.merge**2
         placeholders = ids[start:stop][is_visual[start:stop]]
-        if len(placeholders) != planned * (manifest.layout == "inline"):
+        # With tiles the count is the family's own, and only the budget's total can confirm it.
+        if manifest.format_version == 1 and len(placeholders) != planned * (manifest.layout == "inline"):
             return False
-        if (
-            manifest.control_ids["tag"] not in ids[start:stop]
-            or (placeholders != manifest.control_ids["video" if media.is_video[row] else "image"]).any()
-        ):
+        is_marked = len(placeholders) or manifest.control_ids["tag"] in ids[start:stop]
+        if not is_marked or (placeholders != manifest.control_ids["video" if media.is_video[row] else "image"]).any():
             return False
         outside[start:stop] = False
     markers = [manifest.control_ids[name] for name in ("tag", "image", "video")]
