@@ -42,8 +42,10 @@ def own_network():
     return need(works and prefix, "a network namespace (unshare, ip)")
 
 
-def run(*arguments, status=0, **more):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **more)
+def run(*arguments, status=0, prefix=(), **more):
+    result = subprocess.run(
+        [*prefix, *COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **more
+    )
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == status, result.stdout + result.stderr
     return result
@@ -52,7 +54,7 @@ def run(*arguments, status=0, **more):
 @contextlib.contextmanager
 def started(*arguments, **more):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen([*COMMAND, *map(str, arguments)], **pipes, **more) as process:
+    with psutil.Popen([*COMMAND, *map(str, arguments)], **pipes | more) as process:
         try:
             yield process
         finally:

@@ -85,9 +85,9 @@ def test_a_file_that_arrives_late_replaces_its_rejection(photos, tmp_path):
 
 def test_another_source_cannot_overwrite_a_sample_of_the_same_name(photos, output, tmp_path):
     other = flat(tmp_path / "other/m0.png", "red").parent
-    with pytest.raises(patchweave.UsageError, match="both sources"):
-        patchweave.build(other, output, **SETTINGS)
-    assert patchweave.build([photos, other], output, **SETTINGS).processed == 1
+    before = pixels_by_id(patchweave.open(output))
+    assert patchweave.build(other, output, **SETTINGS).processed == 1
+    assert before.items() < pixels_by_id(patchweave.open(output)).items()
     assert patchweave.build([shutil.move(photos, tmp_path / "moved"), other], output, **SETTINGS).processed == 0
 
 
@@ -119,13 +119,15 @@ def test_a_folder_with_anything_else_is_refused_untouched(photos, tmp_path):
 
 @pytest.mark.parametrize("damaged", ["media/000001.arrow", "samples/000001.arrow", "budget/000001.parquet"])
 def test_verify_names_a_damaged_shard_and_build_redoes_only_it(damaged, photos, output):
-    before, others = tree(output), {path: stamp for path, stamp in shard_files(output).items() if path.stem != "000001"}
+    before = list(pixels_by_id(patchweave.open(output)).items())
+    others = {path: stamp for path, stamp in shard_files(output).items() if path.stem != "000001"}
     data = bytearray((output / damaged).read_bytes())
     data[len(data) // 2] ^= 1
     (output / damaged).write_bytes(data)
     assert damaged in run("verify", output, status=1).stdout
     assert patchweave.build(photos, output, **SETTINGS).repaired_shards == 1
-    assert tree(output) == before and others.items() <= shard_files(output).items()
+    assert list(pixels_by_id(patchweave.open(output)).items()) == before and not (output / damaged).exists()
+    assert others.items() <= shard_files(output).items() and patchweave.verify(output).problems == []
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def test_verify_looks_past_the_hashes(column, words, photos, tmp_path):
 
 def test_open_refuses_a_newer_format_and_an_unfinished_dataset(output):
     manifest = json.loads((output / "dataset.json").read_text())
-    (output / "dataset.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (output / "dataset.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(patchweave.DatasetError, match="upgrade"):
         patchweave.open(output)
     (output / "dataset.json").unlink()
@@ -157,6 +159,7 @@ def test_open_refuses_a_newer_format_and_an_unfinished_dataset(output):
         patchweave.open(output)
 
 
+@pytest.mark.slow
 def test_watch_waits_for_files_that_are_being_written(photos, tmp_path):
     output, data = tmp_path / "out", noise(tmp_path / "slow.png", (200, 200)).read_bytes()
     with started("build", photos, "-o", output, *SMALL_FLAGS, "--watch", "--settle-seconds", 2, "--json") as process:

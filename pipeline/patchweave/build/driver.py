@@ -25,7 +25,7 @@ from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
 from patchweave.shards import manifest as layout
 from patchweave.state import output
-from patchweave.state.decide import NO_PARTNER, Action, Decision, decide, spare_damaged_shards
+from patchweave.state.decide import NO_PARTNER, Action, Decision, decide, note_whereabouts, spare_damaged_shards
 from patchweave.state.earlier import Earlier, Shelf, reused_shelf, shelf_of
 from patchweave.state.ids import Ids
 from patchweave.state.inputs import INPUT, UNKNOWN, Flag, Indices, has, version_of
@@ -35,7 +35,6 @@ from patchweave.state.units import threads_for
 
 _ENCODER_COST = 30  # times the cost of making patches
 _LONG_SECONDS = 72  # a job with that much work in tars starts before they are all listed
-_WHERE_FROM = ("place", "label", "source", "stamp")
 
 
 @contextlib.contextmanager
@@ -162,12 +161,7 @@ class _Build:
         self._counts["unchanged"] += int((decision.listed == Action.keep).sum())
         self._counts["unsettled"] += int(has(listed.rows, Flag.is_unsettled).sum())
         self._counts["removed"] += int(((decision.built == Action.remove) & has(built.inputs, Flag.has_sample)).sum())
-        # What was only touched or moved is noted, so that the next build need not hash it again.
-        (kept,) = np.nonzero(decision.listed == Action.keep)
-        for name in _WHERE_FROM:
-            moved = kept[listed.rows[name][kept] != built.inputs[name][decision.partners[kept]]]
-            built.inputs[name][decision.partners[moved]] = listed.rows[name][moved]
-            ledger.is_updated[built.shard_of(decision.partners[moved])] = True
+        ledger.is_updated[built.shard_of(note_whereabouts(decision, listed.rows, built.inputs))] = True
         return decision
 
     def _wave_units(self, listed: Inputs, decision: Decision) -> Iterator[Unit]:

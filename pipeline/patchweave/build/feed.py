@@ -1,5 +1,6 @@
 """Where a run's records come from: files, or a stream."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from patchweave.build.listing import Batch, Findings, file_batches, stream_batches
+from patchweave.build.listing import Batch, Findings, batch_of, file_batches, stream_batches
 from patchweave.config.settings import Settings
 from patchweave.executors.workers import Workers
 from patchweave.sources.discover import expand_sources, read_sources
@@ -47,6 +48,9 @@ class Feed:
         settle_seconds: float,
         on_size: Callable[[float], object],
     ) -> Iterator[Batch | None]:
+        """List the inputs. Files among them that changed in the last `settle_seconds` are marked as unsettled."""
+        to_batch = functools.partial(batch_of, settings.sources, settle_seconds)
         if self.is_stream:
-            return stream_batches(read_stdin(settings) if self.records is None else read_stream(self.records, settings))
-        return file_batches(read_sources(self.sources(), settings, findings.others), workers, settle_seconds, on_size)
+            samples = read_stdin(settings) if self.records is None else read_stream(self.records, settings)
+            return stream_batches(samples, to_batch)
+        return file_batches(read_sources(self.sources(), settings, findings.others), workers, to_batch, on_size)

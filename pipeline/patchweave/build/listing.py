@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import PatchweaveError, StorageError, UsageError
 from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
@@ -75,7 +76,10 @@ class Batch:
     findings: Findings
 
 
-def batch_of(samples: Sequence[Sample], settle_seconds: float) -> Batch:
+Describe = Callable[[Sequence[Sample]], Batch]
+
+
+def batch_of(limits: SourceSettings, settle_seconds: float, samples: Sequence[Sample]) -> Batch:
     pickles = [pickle.dumps(sample) for sample in samples]
     findings = Findings(
         len(samples),
@@ -85,11 +89,11 @@ def batch_of(samples: Sequence[Sample], settle_seconds: float) -> Batch:
     )
     is_packed = all(blob.offset is not None or blob.inner for sample in samples for blob in blobs_of(sample))
     sizes = np.fromiter(map(len, pickles), np.int64, len(pickles))
-    return Batch(*describe(samples, settle_seconds), b"".join(pickles), sizes, is_packed, findings)
+    return Batch(*describe(samples, limits, settle_seconds), b"".join(pickles), sizes, is_packed, findings)
 
 
-def list_in_worker(settle_seconds: float, job: Any, listing: Listing) -> Batch:
-    return batch_of(read_listing(job, listing), settle_seconds)
+def list_in_worker(to_batch: Describe, job: Any, listing: Listing) -> Batch:
+    return to_batch(read_listing(job, listing))
 
 
 class Spool:
@@ -165,7 +169,7 @@ class Inputs:
 
 
 def file_batches(
-    found: Iterator[Sample | Listing], workers: Workers, settle_seconds: float, on_size: Callable[[float], object]
+    found: Iterator[Sample | Listing], workers: Workers, to_batch: Describe, on_size: Callable[[float], object]
 ) -> Iterator[Batch]:
     """Describe what the readers find, in order. Workers read the listings.
 
@@ -176,11 +180,11 @@ def file_batches(
         if is_listing:
             ahead = list(itertools.islice(entries, 256))
             on_size(sum(listing.size_bytes for listing in ahead) * _SECONDS_A_PACKED_BYTE)
-            read = functools.partial(list_in_worker, settle_seconds)
+            read = functools.partial(list_in_worker, to_batch)
             yield from workers.map(Task(read, listing) for listing in itertools.chain(ahead, entries))
         else:
             while samples := list(_up_to_a_batch(entries)):
-                yield batch_of(samples, settle_seconds)
+                yield to_batch(samples)
 
 
 def _up_to_a_batch(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -194,7 +198,7 @@ def _up_to_a_batch(samples: Iterable[Sample]) -> Iterator[Sample]:
             return
 
 
-def stream_batches(samples: Iterable[Sample]) -> Iterator[Batch | None]:
+def stream_batches(samples: Iterable[Sample], to_batch: Describe) -> Iterator[Batch | None]:
     """Describe a stream, reading only a little ahead. A pause ends a batch, and None stands for nothing yet."""
     arrivals: queue.Queue[Sample | BaseException | None] = queue.Queue(maxsize=16)
     is_open = True
@@ -225,7 +229,7 @@ def stream_batches(samples: Iterable[Sample]) -> Iterator[Batch | None]:
     try:
         while is_open:
             batch = list(_up_to_a_batch(until_a_pause()))
-            yield batch_of(batch, 0) if batch else None
+            yield to_batch(batch) if batch else None
     finally:
         is_open = False
         while not arrivals.empty():  # lets the reader see that

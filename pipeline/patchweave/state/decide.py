@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchweave.config.settings import JobSettings
 from patchweave.errors import SourceError
-from patchweave.state.inputs import UNKNOWN, Flag, Hashes, Indices, Mask, Rows, has, mixed, version_of
+from patchweave.state.inputs import INPUT, UNKNOWN, Flag, Hashes, Indices, Mask, Rows, has, mixed, version_of
 
 NO_PARTNER = -1
 
@@ -93,17 +93,22 @@ def _partners(listed: Rows, built: Rows, is_open: Mask) -> Indices:
         (("place",), ~is_sealed, True),
         (("place",), True, was_rejected),
         (("label", "content", "text"), is_hashed & can_move, could_move),  # moved
+        (("label", "version"), can_move, could_move & (built["declined"] != 0)),  # moved, after it had lost something
         (("id",), can_move, was_rejected & could_move),
         (("source", "label", "text"), listed["missing"] != 0, could_move),  # a file of it is gone
         # A bare picture that a table now gives text to
         (("source", "content"), is_hashed & can_move & (listed["items"] > 0), could_move & ~has(built, Flag.has_text)),
     ]
+    now = {name: listed[name] for name in INPUT.names or ()} | {"version": version_of(listed)}
+    before = {name: built[name] for name in INPUT.names or ()} | {"version": built["declined"]}
     partners, is_free = np.full(len(listed), NO_PARTNER), is_open.copy()
     for columns, listed_may, built_may in rules:
         rights = np.flatnonzero(is_free & built_may)
         lefts = np.flatnonzero((partners == NO_PARTNER) & listed_may) if len(rights) else rights
         if len(lefts):
-            keys = [mixed(*(rows[c][chosen] for c in columns)) for rows, chosen in ((listed, lefts), (built, rights))]
+            keys = [
+                mixed(*(side[name][chosen] for name in columns)) for side, chosen in ((now, lefts), (before, rights))
+            ]
             left, right = pair(*keys)
             partners[lefts[left]], is_free[rights[right]] = rights[right], False
     return partners
@@ -137,9 +142,8 @@ def _refuse_rash_prune(listed: Rows, built: Rows, decision: Decision) -> None:
     has_sample, is_lost = has(built, Flag.has_sample), decision.built == Action.remove
     (edits,) = np.nonzero(decision.has_work & (decision.partners != NO_PARTNER))
     replaced = decision.partners[edits]
-    is_lost[replaced] = has(listed, Flag.is_faulty)[edits] | (
-        listed["missing"][edits] & ~built["missing"][replaced] != 0
-    )
+    is_bare = np.bitwise_count(listed["missing"][edits]) >= listed["items"][edits].clip(1, 32)
+    is_lost[replaced] = has(listed, Flag.is_faulty)[edits] | is_bare
     sources, losses = np.unique(built["source"][is_lost & has_sample], return_counts=True)
     if np.isin(listed["source"][has(listed, Flag.hides_inputs)], sources).any():
         raise SourceError(
@@ -165,3 +169,21 @@ def spare_damaged_shards(decision: Decision, built: Rows, shard_of: Indices) -> 
         is_paired = decision.partners != NO_PARTNER
         decision.listed[is_paired & is_spared[decision.partners] & decision.has_work] = Action.wait
     decision.built[has(built, Flag.is_damaged) & ~is_spared & would_stay] = Action.remove
+
+
+def note_whereabouts(decision: Decision, listed: Rows, built: Rows) -> Indices:
+    """Write into `built` where the inputs that stay are now, and return those that this changed.
+
+    The next build then need not hash a touched file again, and can follow a source that moves again.
+    """
+    changed = []
+    for action, names in ((Action.keep, ("stamp", "declined")), (Action.vanished, ("declined",))):
+        (rows,) = np.nonzero(decision.listed == action)
+        partners = decision.partners[rows]
+        for name in ("place", "label", "source", *names):
+            is_version = name == "declined" and action == Action.vanished
+            values = version_of(listed[rows]) if is_version else listed[name][rows]
+            differs = values != built[name][partners]
+            built[name][partners[differs]] = values[differs]
+            changed.append(partners[differs])
+    return np.concatenate(changed)

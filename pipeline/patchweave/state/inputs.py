@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from patchweave.config.settings import SourceSettings
 from patchweave.samples import Blob, Media, Sample, Text, blobs_of, media_of
 
 Rows = NDArray[Any]  # of one of the record types below
@@ -32,7 +33,7 @@ INPUT = np.dtype([
     ("position", "<i8"),
     ("items", "<u4"),
     ("missing", "<u4"),  # a bit for each item whose file was not found
-    ("declined", "<u4"),  # the version of it that could not be built, and so did not replace this one
+    ("declined", "<u4"),  # the version of it in the sources that is poorer, and so did not replace this one
     ("seconds", "<f4"),  # of work, apart from decoding
     ("lost", "<u2"),  # images that a web document went without
     ("flags", "<u2"),
@@ -82,7 +83,8 @@ def mixed(*columns: NDArray[Any]) -> Hashes:
 
 
 def version_of(rows: Rows) -> NDArray[np.uint32]:
-    return mixed(rows["stamp"], rows["text"]).astype(np.uint32)
+    """Hash an input's media and text together, for the `declined` column."""
+    return mixed(np.where(rows["content"] == UNKNOWN, rows["stamp"], rows["content"]), rows["text"]).astype(np.uint32)
 
 
 def source_hash(source: str) -> int:
@@ -136,10 +138,10 @@ def over_items(rows: Rows, hashes: Hashes) -> Hashes:
     return combined
 
 
-def describe(samples: Sequence[Sample], settle_seconds: float = 0) -> tuple[Rows, Rows]:
+def describe(samples: Sequence[Sample], limits: SourceSettings, settle_seconds: float = 0) -> tuple[Rows, Rows]:
     """Return an INPUT row for each sample, and an ITEM row for each of their items."""
     rows = np.array([_input_row(sample, settle_seconds) for sample in samples], INPUT)
-    items = np.array([_item_row(media) for sample in samples for media in media_of(sample)], ITEM)
+    items = np.array([_item_row(media, limits) for sample in samples for media in media_of(sample)], ITEM)
     rows["stamp"], rows["content"] = over_items(rows, items["stamp"]), over_items(rows, items["content"])
     return rows, items
 
@@ -183,14 +185,14 @@ _HAS_TEXT, _HAS_GIVEN_ID = int(Flag.has_text), int(Flag.has_given_id)
 _CONTAINER_FLAGS = {"tar": int(Flag.in_tar), "stream": int(Flag.in_stream)}
 
 
-def _item_row(media: Media) -> tuple[int, int, int, float]:
+def _item_row(media: Media, limits: SourceSettings) -> tuple[int, int, int, float]:
     content = content_of([ABSENT if b.problem else b.content_hash * (b.page is None) for b in media.blobs])
     is_video_file = media.kind == "video" and media.frame_rate is None
-    return stamp_of(media), content, size_of(media), sum(_seconds(blob, is_video_file) for blob in media.blobs)
+    return stamp_of(media), content, size_of(media), sum(_seconds(blob, is_video_file, limits) for blob in media.blobs)
 
 
-def _seconds(blob: Blob, is_video_file: bool) -> float:
+def _seconds(blob: Blob, is_video_file: bool, limits: SourceSettings) -> float:
     """Guess the processor time of decoding a file: good enough to size units and draw a progress bar."""
-    if blob.problem:
+    if blob.problem or blob.size > (limits.max_video_bytes if is_video_file else limits.max_image_bytes):
         return 0
     return 0.02 + blob.size * 2e-7 if is_video_file else 2e-3 + blob.size * 8e-9
