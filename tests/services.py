@@ -164,7 +164,9 @@ class Cluster:
 
     def add(self, *flags, service="worker", **variables):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        environment = os.environ | {"HOME": str(self.folder), "HF_HOME": HUB_CACHE, "PATH": path} | variables
+        modules = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))
+        ours = {"HOME": str(self.folder), "HF_HOME": HUB_CACHE, "PATH": path, "PYTHONPATH": modules}
+        environment = os.environ | ours | variables
         side_by_side = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
         log = self.folder / f"{len(self.services)}.log"
         self.services.append(Service([*command_of(service, self.names), *side_by_side, *flags], environment, log))
