@@ -14,7 +14,8 @@ test: .venv/.installed-dev
 test-all: test
 	$(BIN)/python $(PYTEST) -m slow
 
-# The same environment, overlaid with the lowest version that pyproject.toml allows of each dependency.
+# The same environment, overlaid with the lowest version of each dependency that pyproject.toml and transformers allow.
+# TESTS="-m ray_release" runs only what shows that the oldest Ray works.
 test-oldest: .venv/.installed-dev .venv/oldest/.installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python $(PYTEST) $(or $(TESTS),-m "not slow or ray_release")
 
@@ -53,8 +54,8 @@ cluster: .env
 
 .venv/oldest/.installed: pyproject.toml | .venv/.installed-dev
 	rm -rf $(@D)
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --resolution lowest-direct --no-deps \
-	    --only-binary :all: --requirement pyproject.toml
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --resolution lowest-direct \
+	    --only-binary :all: --requirement pyproject.toml $(shell $(BIN)/pip freeze | grep ^transformers==)
 	touch $@
 
 .venv-peers/.installed: benchmarks/requirements-peers.txt

@@ -61,6 +61,8 @@ def test_the_compose_demo_job_and_the_manuals_commands(cluster, store, tmp_path)
         program, *arguments = line.replace("s3://bucket", source).split()
         subprocess.run([Path(sys.executable).with_name(program), *arguments], cwd=ROOT, check=True, timeout=240)
         assert patchweave.verify(f"{source}/dataset").samples == 1
+    script = [sys.executable, ROOT / "jobs/build.py", f"{source}/photos", "-o", f"{source}/job", *SMALL_FLAGS, "--json"]
+    assert json.loads(subprocess.check_output(script, timeout=240))["executor"] == "cluster"
 
 
 @pytest.mark.ray_release
@@ -120,6 +122,8 @@ def test_s3_to_s3_while_nodes_come_and_go_and_the_store_restarts(cluster, store,
 
     with started("build", source, "-o", "s3://bucket/many-out", *flags, "--ray", cluster.address) as process:
         assert "waiting for the cluster to add a worker" in process.stderr.readline()
+        status = [tool("ray"), "status", "--address", cluster.address]
+        wait_for(lambda: re.search(r"'CPU': 1.0}: \d+\+ pending", subprocess.check_output(status, text=True)))
         assert "another build" in run("build", source, "-o", "s3://bucket/many-out", *flags, status=1).stderr
         first = cluster.add("--num-cpus=1")
         wait_for(lambda: finished() >= 2)
