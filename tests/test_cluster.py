@@ -100,6 +100,13 @@ def test_a_node_that_cannot_do_the_job_gives_one_error_whenever_it_joins(cluster
         cluster.remove_workers()
 
 
+def test_a_source_that_has_gone_is_not_held_against_a_late_node(cluster, tmp_path):
+    (tmp_path / "source").mkdir()
+    with Workers(JobSettings(ray=cluster.address), 60, paths=(str(tmp_path / "source"),)) as workers:
+        workers.start(1), (tmp_path / "source").rmdir(), cluster.add("--num-cpus=1")
+        assert list(workers.map([Task(errands.echo, 0)])) == [(None, 0)]
+
+
 def test_a_cluster_that_is_out_of_reach_is_reported_at_once(head, tmp_path):
     arguments = ("build", flat(tmp_path / "a.png", "red"), "-o", tmp_path / "out", *SMALL_FLAGS, "--ray")
     elsewhere = [need(shutil.which("unshare"), "unshare"), "-rpf", "--mount-proc"]  # where no node's process shows
@@ -113,9 +120,9 @@ def test_a_cluster_that_is_out_of_reach_is_reported_at_once(head, tmp_path):
 
 
 def test_s3_to_s3_while_nodes_come_and_go_and_the_store_restarts(cluster, store, tmp_path):
-    for index in range(1100):  # past the 1,000 keys of one listing
-        flat(tmp_path / f"in/{index:04}.png", (index % 256, index // 256 * 50, 99))
-    source, flags = upload(store, tmp_path / "in", "many"), ("--size", 64, "--shard-samples", 25)
+    for index in range(220):
+        flat(tmp_path / f"in/{index:04}.png", (index, 50, 99))
+    source, flags = upload(store, tmp_path / "in", "many"), ("--size", 64, "--shard-samples", 5)
 
     def finished():
         return len(keys_under(store, "many-out/samples"))
@@ -137,7 +144,7 @@ def test_s3_to_s3_while_nodes_come_and_go_and_the_store_restarts(cluster, store,
     run("verify", "s3://bucket/many-out"), run("build", tmp_path / "in", "-o", tmp_path / "local", *flags)
     assert tree(download(store, "many-out", tmp_path / "remote"), state=False) == tree(tmp_path / "local", state=False)
 
-    local, seen, limit = patchweave.open(tmp_path / "local"), [], 4_000_000
+    local, seen, limit = patchweave.open(tmp_path / "local"), [], 800_000
     for batch in patchweave.Loader(
         "s3://bucket/many-out", 4, context=64, pack=True, cache_dir=tmp_path / "cache", cache_bytes=limit, prefetch=0
     ):

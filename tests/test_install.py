@@ -1,16 +1,18 @@
 """The package outside its checkout, and the README's first command in a fresh copy."""
 
+import ast
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 
 import pytest
 
 import patchweave
 from support import CASES, ROOT
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +30,13 @@ def clone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_make_demo_needs_nothing_else(clone):
     output = subprocess.check_output(["make", "demo", f"PYTHON={sys.executable}"], cwd=clone, text=True, timeout=1200)
     assert "5 ok, 1 rejected" in output and "two-skies" in (clone / "patchweave-demo/report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_the_installed_package_runs_the_main_job(form, clone, tmp_path):
     def check(*command):
@@ -52,3 +56,22 @@ def test_the_installed_package_runs_the_main_job(form, clone, tmp_path):
     assert str(tmp_path) in check("env/bin/python", "-c", "import patchweave; print(patchweave.__file__)")
     check("env/bin/patchweave", "build", CASES / "awkward", "-o", "out"), check("env/bin/patchweave", "report", "out")
     assert len(patchweave.open(tmp_path / "out")) == 45
+
+
+def test_what_the_package_imports_is_declared_and_public():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+    def plain(requirement):
+        return re.sub(r"[-_.]", "", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+    declared = {plain(entry) for entry in (*project["dependencies"], *project["optional-dependencies"]["torch"])}
+    modules = set()
+    for path in (ROOT / "pipeline").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                modules |= {prefix + alias.name for alias in node.names}
+    foreign = {module.split(".")[0] for module in modules} - {"patchweave", *sys.stdlib_module_names}
+    providers = importlib.metadata.packages_distributions()
+    assert {name for name in foreign if not declared & set(map(plain, providers.get(name, [name])))} == set()
+    assert {module for module in modules if re.match(r"ray\b.*\._", module)} == set()

@@ -107,6 +107,14 @@ def test_objects_behave_like_files(root, tmp_path):
             assert Path(path).read_bytes() == large and files.list_names(f"{place}/a b#c") == ["empty"]
 
 
+@slow
+def test_a_listing_goes_on_past_its_first_page(store):
+    names = [f"{index:04}" for index in range(1010)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda name: files.write_bytes("s3://bucket/pages", name, b""), names))
+    assert files.list_names("s3://bucket/pages") == names
+
+
 def test_an_object_that_is_replaced_never_gives_mixed_bytes(root):
     size = 3 * 2**20
     files.write_bytes(root, "clip", b"a" * size)

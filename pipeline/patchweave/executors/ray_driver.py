@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -19,6 +19,7 @@ from patchweave.executors.ray_executor import RaySettings
 from patchweave.executors.ray_gpus import GpuActors
 from patchweave.executors.ray_node import Node, code_version, run_call
 from patchweave.executors.tasks import Call, Death, Outcome
+from patchweave.storage import files
 
 # Ray would retry memory kills for ever.
 _run_call = ray.remote(max_retries=0)(run_call)
@@ -106,28 +107,35 @@ class _Driver:
         self._node = self._node._replace(paths=tuple(dict.fromkeys((*self._node.paths, *paths))))
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
         places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-        checks = (_run_call.options(num_cpus=0, scheduling_strategy=place).remote(self._node) for place in places)
-        await asyncio.gather(*map(_outcome, checks))
+        checks = (_run_call.options(num_cpus=0, scheduling_strategy=place) for place in places)
+        await asyncio.gather(*map(self._outcome, checks))
 
     async def _run(self, call: Call, job: Any) -> Outcome:
         if call.wants_gpu and self._uses_gpus:
             async with self._gpus.least_busy() as actor:
-                outcome = await _outcome(actor.run.remote(self._node, call, job))
+                outcome = await self._outcome(actor.run, call, job)
                 if isinstance(outcome, Death):
                     self._gpus.drop(actor)
         else:
-            outcome = await _outcome(_run_call.remote(self._node, call, job))
+            outcome = await self._outcome(_run_call, call, job)
         self._is_crowded_out = False
         return outcome
 
-
-async def _outcome(reference: Awaitable[Outcome]) -> Outcome:
-    try:
-        return await reference
-    except ray.exceptions.RayTaskError as error:  # a task's own errors come back as bytes, so this is the node's
-        if isinstance(error.cause, PatchweaveError):
-            raise error.cause from None
-        cause = str(error).strip().splitlines()[-1]
-        raise PatchweaveError(f"a Ray worker cannot run patchweave ({cause}); install it on every node") from None
-    except ray.exceptions.RayError as error:
-        return Death(str(error))
+    async def _outcome(self, function: Any, *arguments: Any) -> Outcome:
+        """Call a remote `run_call`. A task's own errors come back as bytes, so one that is raised is the node's."""
+        node = self._node
+        try:
+            return cast(Outcome, await function.remote(node, *arguments))
+        except ray.exceptions.RayTaskError as error:
+            if not isinstance(error.cause, PatchweaveError):
+                cause = str(error).strip().splitlines()[-1]
+                raise PatchweaveError(
+                    f"a Ray worker cannot run patchweave ({cause}); install it on every node"
+                ) from None
+            # A source that has gone since the job began is no fault of the node's.
+            self._node = self._node._replace(paths=tuple(filter(files.stat, self._node.paths)))
+            if set(node.paths) <= set(self._node.paths):
+                raise error.cause from None
+            return Death(str(error.cause))
+        except ray.exceptions.RayError as error:
+            return Death(str(error))
