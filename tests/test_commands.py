@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import patchweave
-from support import COMMAND, SMALL_FLAGS, flat, run, video, write_lines
+from support import CHAT, COMMAND, SMALL_FLAGS, flat, run, video, write_lines
 
 
 @pytest.fixture
@@ -162,3 +162,13 @@ def test_summaries_list_unused_fields(media, tmp_path):
     source = write_lines(tmp_path / "a.jsonl", records)
     for output in (run("count", source).stdout, run("build", source, "-o", tmp_path / "out", *SMALL_FLAGS).stdout):
         assert "licence (2 records)" in output and "\\x1b[2Jscore" in output
+
+
+def test_the_summary_says_what_fitting_gave_up(media, tmp_path):
+    flags = ("--store", "patches", "--overflow", "fit")
+    output = run("build", media / "clip.mp4", "-o", tmp_path / "a", *flags).stdout
+    assert "1 input gave up 19 of 60 frames (32%) and no resolution" in output
+    picture, flags = media / "=SUM(1).png", (*flags, "--model", "qwen2-vl", "--tokenizer", CHAT)
+    output = run("build", picture, "-o", tmp_path / "b", *flags, "--context", 100).stdout
+    _, rows, columns = patchweave.open(tmp_path / "b")[0].media[0].grid
+    assert f"1 input gave up {1 - rows * columns / (34 * 46):.0%} of the pixels in a picture" in output

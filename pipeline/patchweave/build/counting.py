@@ -23,7 +23,7 @@ from patchweave.errors import SampleError, UsageError
 from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
 from patchweave.media.items import Probe
-from patchweave.models.resolve import resolve_profile
+from patchweave.models.resolve import default_store, resolve_profile
 from patchweave.plan.budget import BudgetRow, rejected_row
 from patchweave.plan.facts import ImageFacts, VideoFacts
 from patchweave.plan.profile import Profile
@@ -149,7 +149,8 @@ def _profiles(variants: Sequence[Settings]) -> tuple[Profile, ...]:
 
 
 def _stores(profiles: Sequence[Profile], variants: Sequence[Settings]) -> list[str]:
-    return [store_named(variant.dataset.store or "tokens").name for variant in variants]
+    settings = (variant.dataset for variant in variants)
+    return [store_named(own.store or default_store(p, own)).name for p, own in zip(profiles, settings, strict=True)]
 
 
 def _vocabularies(profiles: Sequence[Profile], has_text: bool) -> tuple[Vocabulary | None, ...]:
