@@ -4,6 +4,7 @@
     torchrun --nproc-per-node 8 jobs/finetune.py chats.jsonl -o run/
 
 The vision side stays frozen. Run it again to resume; the model and its processor are saved in run/model.
+Other ranks wait only half an hour for the build, so make a large run/dataset with `patchweave build` first.
 """
 
 import argparse

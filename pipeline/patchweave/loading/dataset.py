@@ -11,19 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from numpy.typing import NDArray
 
 from patchweave.config.settings import Location
 from patchweave.errors import UsageError
 from patchweave.loading import display
 from patchweave.loading.cache import DEFAULT_CACHE_BYTES, cache_at
-from patchweave.loading.items import StoredItem, Transform
+from patchweave.loading.items import SampleArrays, Transform
 from patchweave.loading.snapshot import Snapshot, inputs_of_samples
 from patchweave.loading.splitting import HELD, NEITHER, TRAIN
 from patchweave.loading.subsets import Filter, Side, Step, Take, sides_of
 from patchweave.plan.facts import Integers
 from patchweave.samples import part_id
-from patchweave.sequence.attachment import dense_mask
 from patchweave.shards.manifest import read_manifest
 from patchweave.shards.schema import BUDGET, POSITION_COLUMNS
 from patchweave.storage import files
@@ -36,23 +34,9 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class StoredSample:
-    id: str
-    input_ids: NDArray[np.int32] = field(repr=False)
-    attachment: NDArray[np.int16] = field(repr=False)
-    loss_mask: NDArray[np.bool_] = field(repr=False)
-    token_types: NDArray[np.uint8] = field(repr=False)
-    roles: NDArray[np.uint8] = field(repr=False)
-    item_starts: NDArray[np.int32] = field(repr=False)
-    item_stops: NDArray[np.int32] = field(repr=False)
-    media: tuple[StoredItem, ...]
-    meta: dict[str, Any] = field(repr=False)  # the fields that `--keep` named
+class StoredSample(SampleArrays):
     dataset: "Dataset" = field(repr=False)
     index: int = field(repr=False)
-
-    def attachment_mask(self) -> NDArray[np.bool_]:
-        """(positions, items): whether each position is attached to each item."""
-        return dense_mask(self.attachment, len(self.media))
 
     def _repr_html_(self) -> str:
         return display.renderers["html"](self)

@@ -1,7 +1,7 @@
-"""An image or video of a built dataset."""
+"""A built sample's arrays, and its images and videos."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from patchweave.embed.patches import in_patch_order
 from patchweave.plan.geometry import View
 from patchweave.samples import Kind
+from patchweave.sequence.attachment import dense_mask
 from patchweave.stores.base import Store
 from patchweave.stores.items import ItemRecord, Payload
 
@@ -76,3 +77,21 @@ class StoredItem:
         """(frames * views, height, width, 3): each frame's views in turn."""
         views = self.view_pixels()
         return views[0] if len(views) == 1 else np.stack(views, axis=1).reshape(-1, *views[0].shape[1:])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SampleArrays:
+    id: str
+    input_ids: NDArray[np.int32] = field(repr=False)
+    attachment: NDArray[np.int16] = field(repr=False)
+    loss_mask: NDArray[np.bool_] = field(repr=False)
+    token_types: NDArray[np.uint8] = field(repr=False)
+    roles: NDArray[np.uint8] = field(repr=False)
+    item_starts: NDArray[np.int32] = field(repr=False)
+    item_stops: NDArray[np.int32] = field(repr=False)
+    media: tuple[StoredItem, ...]
+    meta: dict[str, Any] = field(repr=False)  # the fields that `--keep` named
+
+    def attachment_mask(self) -> NDArray[np.bool_]:
+        """(positions, items): whether each position is attached to each item."""
+        return dense_mask(self.attachment, len(self.media))
