@@ -137,7 +137,8 @@ def check_mutated_records(folder, seed, count):
             record = mutated_value(record, draws) if draws.random() < 0.5 else grafted(record, donors, draws)
         records.append(record)
     flat(folder / "a.png", "red"), (folder / "v.mp4").touch()
-    rows = [record | {"n": 1} for record in records if isinstance(record, dict) and "ud800" not in json.dumps(record)]
+    objects = [record for record in records if isinstance(record, dict) and "ud800" not in json.dumps(record)]
+    rows = [{name.lower(): value for name, value in record.items()} | {"n": 1} for record in objects]
     members = [
         pair for n, record in enumerate(records) for pair in ((f"{n}.png", "x"), (f"{n}.json", json.dumps(record)))
     ]

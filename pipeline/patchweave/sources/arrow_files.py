@@ -50,9 +50,16 @@ def open_arrow_file(file: Blob) -> Iterator[ArrowFile]:
 def _parquet(parquet: Any) -> ArrowFile:
     described = map(parquet.metadata.row_group, range(parquet.metadata.num_row_groups))
     groups = [(group.num_rows, group.total_byte_size) for group in described]
+    if sum(rows for rows, _ in groups) != parquet.metadata.num_rows:
+        raise pa.ArrowInvalid("its groups of rows do not add up")
 
     def batches(group: int) -> Iterable[Any]:
-        yield from parquet.iter_batches(_batch_rows(*groups[group]), [group], use_threads=False)
+        left = groups[group][0]
+        for batch in parquet.iter_batches(_batch_rows(*groups[group]), [group], use_threads=False):
+            left -= len(batch)
+            yield batch
+        if left:
+            raise pa.ArrowInvalid("a group has fewer rows than it states")
 
     return ArrowFile(parquet.schema_arrow, groups, batches)
 
@@ -60,6 +67,8 @@ def _parquet(parquet: Any) -> ArrowFile:
 def _ipc(mapped: Any) -> ArrowFile:
     is_stream = mapped.read_at(6, 0) != b"ARROW1"  # `datasets` saves streams
     table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(mapped).read_all()
+    if is_stream and mapped.read_at(8, mapped.tell() - 8) != b"\xff" * 4 + bytes(4):
+        raise pa.ArrowInvalid("it has no end marker")  # Arrow takes a cut between batches for the end
     table.validate()
     whole = table.to_batches()
     groups = [(len(batch), batch.get_total_buffer_size()) for batch in whole]

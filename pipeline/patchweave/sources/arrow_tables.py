@@ -12,7 +12,7 @@ from patchweave.samples import Blob, Sample
 from patchweave.sources.arrow_files import Path, open_arrow_file, restorer, rows_of
 from patchweave.sources.fields import plain
 from patchweave.sources.listing import Found, Listing
-from patchweave.sources.locate import Locator
+from patchweave.sources.locate import locator_beside
 from patchweave.sources.records import samples_from
 
 _LISTING_ROWS, _LISTING_BYTES = 2**13, 2**26
@@ -50,7 +50,7 @@ def read_arrow_table(file: Blob, settings: Settings) -> Found:
 
 
 def _read(file: Blob, settings: Settings, stretches: list[_Stretch]) -> Iterator[Sample]:
-    locator = Locator(file.location.rpartition("/")[0], settings)
+    locator = locator_beside(file, settings)
     with open_arrow_file(file) as table:
         kept = [name for name in table.schema.names if plain(name) in map(plain, locator.keep)]
         restore = restorer(table.schema, functools.partial(_embedded, file), kept)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from patchweave.errors import SampleError
-from patchweave.samples import Blob, Sample
+from patchweave.samples import Blob
 from patchweave.sources.fields import Fields
 from patchweave.sources.json_files import json_lists
 from patchweave.sources.locate import Locator
 from patchweave.sources.names import quoted
-from patchweave.sources.records import samples_from
+from patchweave.sources.text_files import Record
 
 _Object = dict[str, Any]
 
@@ -61,8 +61,8 @@ def layout_of(file: Blob, locator: Locator) -> Layout | None:
     return None
 
 
-def read_caption_file(file: Blob, layout: Layout, locator: Locator) -> Iterator[Sample]:
-    """Yield a sample for each caption, grouped by picture or video."""
+def caption_records(file: Blob, layout: Layout, locator: Locator) -> Iterator[Record]:
+    """Yield a record for each caption, grouped by picture or video."""
     # Neither list is sorted, and the join must not hold them in memory. The empty name is a temporary file.
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as database:
         database.execute("CREATE TABLE entries (is_caption INT, key TEXT, origin TEXT, entry BLOB)")
@@ -78,13 +78,12 @@ def read_caption_file(file: Blob, layout: Layout, locator: Locator) -> Iterator[
                     LEFT JOIN entries c ON c.key = m.key AND c.is_caption = 1
                     WHERE NOT m.is_caption ORDER BY m.rowid, c.rowid"""
         for origin, media, caption in database.execute(joined):
-            record = _record(layout, pickle.loads(media), caption and pickle.loads(caption), locator)
-            yield from samples_from(origin, record, locator, used=(layout.caption_key.replace("_", ""),))
+            yield origin, _record(layout, pickle.loads(media), caption and pickle.loads(caption), locator)
         strays = """SELECT origin, key FROM entries c WHERE is_caption
                     AND NOT EXISTS (SELECT 1 FROM entries m WHERE m.key = c.key AND m.is_caption = 0) ORDER BY rowid"""
         for origin, key in database.execute(strays):
             cause = f"{layout.caption_key} {quoted(key)} is not among the {layout.media_list}"
-            yield from samples_from(origin, SampleError("record", cause), locator)
+            yield origin, SampleError("record", cause)
 
 
 def _key(entry: Any, name: str) -> str | None:

@@ -1,49 +1,55 @@
 """CSV and TSV tables, as spreadsheets and scripts save them."""
 
 import csv
+import functools
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from patchweave.config.settings import SourceSettings
+from patchweave.config.settings import Settings, SourceSettings
 from patchweave.errors import SampleError, UsageError
 from patchweave.samples import Blob, Sample
+from patchweave.sources.batches import in_batches
 from patchweave.sources.fields import CsvRow, Fields
-from patchweave.sources.locate import Locator
+from patchweave.sources.listing import Found, changed
 from patchweave.sources.names import kind_of
-from patchweave.sources.records import is_header, samples_from
+from patchweave.sources.records import is_header
 from patchweave.sources.text_files import Record, numbered_lines, open_text, too_long
+from patchweave.sources.values import as_flag
 
 _Lines = Iterator[tuple[int, str | SampleError]]
 
 _HEADER_SEARCH_LINES = 30
 # A kept column has the first type that fits all its cells. 007 is text, since a number would lose its zeros.
-_CELL_TYPES: dict[Callable[[str], Any], re.Pattern[str]] = {
+_CELL_TYPES: dict[type, re.Pattern[str]] = {
     int: re.compile(r"-?(0|[1-9]\d{0,17})"),
     float: re.compile(r"-?(0|[1-9]\d{0,14})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?|NaN|nan"),
-    lambda cell: cell.lower() == "true": re.compile(r"(?i)true|false"),
+    bool: re.compile(r"(?i)true|false"),
 }
 
 
-def read_csv(file: Blob, locator: Locator) -> Iterator[Sample]:
-    types = _kept_types(file, locator) if locator.keep else {}
-    for origin, row in _rows(file, locator.settings):
-        for sample in samples_from(origin, row, locator):
-            typed = {name: read(cell.strip()) for name, read in types.items() if (cell := sample.meta.get(name))}
-            yield replace(sample, meta=sample.meta | typed) if typed else sample
+def read_csv(file: Blob, settings: Settings) -> Found:
+    with_types = functools.partial(_with_types, _kept_types(file, settings))
+    return (changed(batch, with_types) for batch in in_batches(_rows(file, settings.sources), file, settings))
 
 
-def _kept_types(file: Blob, locator: Locator) -> dict[str, Callable[[str], Any]]:
+def _kept_types(file: Blob, settings: Settings) -> dict[str, type]:
     """Find the kept columns that hold only numbers, or only true and false."""
-    fitting = {name: list(_CELL_TYPES) for name in locator.keep}
-    for _, row in _rows(file, locator.settings):
-        for name, cell in Fields(row).kept(locator.keep).items() if isinstance(row, dict) else ():
-            fitting[name] = [read for read in fitting[name] if not cell or _CELL_TYPES[read].fullmatch(cell.strip())]
-    return {name: readers[0] for name, readers in fitting.items() if readers}
+    fitting = {name: list(_CELL_TYPES) for name in settings.dataset.keep}
+    for _, row in _rows(file, settings.sources) if fitting else ():
+        for name, cell in Fields(row).kept(fitting).items() if isinstance(row, dict) else ():
+            fitting[name] = [kind for kind in fitting[name] if not cell or _CELL_TYPES[kind].fullmatch(cell.strip())]
+    return {name: kinds[0] for name, kinds in fitting.items() if kinds}
+
+
+def _with_types(types: dict[str, type], sample: Sample) -> Sample:
+    cells = ((name, kind, cell) for name, kind in types.items() if (cell := sample.meta.get(name)))
+    typed = {name: as_flag(cell) if kind is bool else kind(cell) for name, kind, cell in cells}
+    return replace(sample, meta=sample.meta | typed) if typed else sample
 
 
 def _rows(file: Blob, settings: SourceSettings) -> Iterator[Record]:

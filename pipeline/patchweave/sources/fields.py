@@ -19,6 +19,9 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
+_public = functools.lru_cache(maxsize=4096)(public_name)
+
+
 class Fields:
     """The fields of a record, or of an object inside one. A null, or the NaN that pandas writes, is no value."""
 
@@ -64,7 +67,7 @@ class Fields:
 
     def spelling(self, name: str) -> str:
         """Return a field's name as the record has it, after the names of the fields that it lies in."""
-        return self._path + public_name(self._spellings.get(name, name))
+        return self._path + _public(self._spellings.get(name, name))
 
     def names(self) -> str:
         """List the fields for a message."""
@@ -72,15 +75,16 @@ class Fields:
 
     def inside(self, name: str, value: Any) -> "Fields":
         """Return the fields of an object found under the field `name`. Those that go unused count for this record."""
-        nested = Fields(value, f"each entry of {self.spelling(name)}", f"{self.spelling(name)}.")
+        path = self.spelling(name)
+        nested = Fields(value, f"each entry of {path}", f"{path}.")
         self._nested.append(nested)
         return nested
 
     def unused(self, kept: Iterable[str] = ()) -> dict[str, Any]:
         """Return the fields that were neither taken nor kept, by dotted name, each with one of its values."""
-        found = {self._path + public_name(name): value for name, value in self._unused.items()}
+        found = {self._path + _public(name): value for name, value in self._unused.items()}
         for nested in self._nested:
-            found = nested.unused() | found
+            found.update(nested.unused() if nested._unused or nested._nested else ())
         prefixes = tuple(f"{plain(name)}." for name in kept)
         return {n: v for n, v in found.items() if not f"{plain(n)}.".startswith(prefixes)} if prefixes else found
 

@@ -10,37 +10,38 @@ from msgspec.structs import replace
 from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, SourceError
 from patchweave.samples import Blob, Sample
+from patchweave.sources.batches import in_batches
 from patchweave.sources.listing import Found, Listing
-from patchweave.sources.locate import Locator
+from patchweave.sources.locate import locator_beside
 from patchweave.sources.records import samples_from
-from patchweave.sources.text_files import numbered_lines, open_text, reading
+from patchweave.sources.text_files import Record, numbered_lines, open_text, reading
 from patchweave.sources.values import parse_record
 
 _RANGE_BYTES = 2**20
 
 
 def read_json_lines(file: Blob, settings: Settings) -> Found:
-    if file.name.lower().endswith((".gz", ".zip")) or settings.sources.encoding != "utf-8-sig":
-        yield from _read(file, settings)
-    elif file.size <= _RANGE_BYTES:
-        yield Listing(functools.partial(_read, file, settings), text_bytes=file.size)
-    else:
-        for lines, first_line in _ranges(file):
-            yield Listing(functools.partial(_read_range, lines, settings, first_line), text_bytes=lines.size)
+    is_seekable = not file.name.lower().endswith((".gz", ".zip")) and settings.sources.encoding == "utf-8-sig"
+    if not is_seekable or file.size <= _RANGE_BYTES:
+        return in_batches(_records(file, settings), file, settings)
+    return (
+        Listing(functools.partial(_read_range, lines, settings, first_line), text_bytes=lines.size)
+        for lines, first_line in _ranges(file)
+    )
 
 
-def samples_in_lines(text: IO[str], name: str, locator: Locator, first_line: int = 1) -> Iterator[Sample]:
-    """Yield the samples of each line as soon as it has been read."""
-    for number, line in numbered_lines(text, locator.settings.max_record_bytes, first_line):
+def records_in_lines(text: IO[str], name: str, limit: int, first_line: int = 1) -> Iterator[Record]:
+    """Yield the record of each line as soon as it has been read."""
+    for number, line in numbered_lines(text, limit, first_line):
         if isinstance(line, SampleError):
-            yield from samples_from(f"{name}:{number}", line, locator)
+            yield f"{name}:{number}", line
         elif line := line.strip().lstrip("\ufeff"):  # joined files bring their byte-order marks along
-            yield from samples_from(f"{name}:{number}", parse_record(line), locator)
+            yield f"{name}:{number}", parse_record(line)
 
 
-def _read(file: Blob, settings: Settings, first_line: int = 1) -> Iterator[Sample]:
+def _records(file: Blob, settings: Settings, first_line: int = 1) -> Iterator[Record]:
     with open_text(file, settings.sources) as text:
-        yield from samples_in_lines(text, file.name, Locator(file.location.rpartition("/")[0], settings), first_line)
+        yield from records_in_lines(text, file.name, settings.sources.max_record_bytes, first_line)
 
 
 def _ranges(file: Blob) -> Iterator[tuple[Blob, int]]:
@@ -64,4 +65,6 @@ def _read_range(lines: Blob, settings: Settings, first_line: int) -> Iterator[Sa
             digest.update(block)
     if digest.intdigest() != lines.content_hash:
         raise SourceError(f"{lines.name} was rewritten while it was being read; run the command again")
-    return _read(lines, settings, first_line)
+    locator = locator_beside(lines, settings)
+    for origin, record in _records(lines, settings, first_line):
+        yield from samples_from(origin, record, locator)

@@ -106,6 +106,11 @@ class Locator:
         )
 
 
+def locator_beside(file: Blob, settings: Settings) -> Locator:
+    """Return the locator for the records of a table or a tar, whose paths start at its folder."""
+    return Locator(file.location.rpartition("/")[0], settings)
+
+
 def blob_at(location: str, name: str, listed: Mapping[str, files.Entry] | None = None) -> Blob | None:
     """Describe the file at a location, or return None if nothing is there. `listed` is its folder's listing."""
     try:

@@ -1,11 +1,10 @@
 """Records that come one at a time: from standard input, a Python iterable or a `datasets` dataset."""
 
 import io
-import itertools
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,11 @@ from patchweave.errors import SampleError, UsageError
 from patchweave.samples import Sample
 from patchweave.sources.arrow_files import restorer, rows_of
 from patchweave.sources.finishing import finisher
-from patchweave.sources.json_lines import samples_in_lines
+from patchweave.sources.json_lines import records_in_lines
 from patchweave.sources.locate import Locator
 from patchweave.sources.records import samples_from
 from patchweave.sources.tables import refuse_unknown_format
+from patchweave.sources.text_files import Record
 from patchweave.sources.values import MAX_DEPTH, TOO_DEEP
 
 STREAM = "stream"  # the source and the container of every stream's samples
@@ -31,27 +31,27 @@ def read_stream(records: Iterable[Any], settings: Settings) -> Iterator[Sample]:
     """Yield the samples of an iterable's records, taking the next record only when it is needed."""
     if isinstance(records, Mapping):
         raise UsageError("give an iterable of records, not one mapping; of a DatasetDict, give one split")
-    locator, finish = _reader(settings, uuid.uuid4().hex)
-    numbered = zip(itertools.count(1), _records(records))
-    return (finish(sample) for n, record in numbered for sample in samples_from(f"record {n}", record, locator))
+    return _samples(((f"record {number}", record) for number, record in enumerate(_records(records), 1)), settings)
 
 
 def read_stdin(settings: Settings) -> Iterator[Sample]:
     """Yield the samples of the JSON Lines on standard input, as the lines come."""
-    locator, finish = _reader(settings, uuid.uuid4().hex)
     with open(sys.stdin.fileno(), encoding=settings.sources.encoding, errors="surrogateescape", closefd=False) as text:
-        yield from map(finish, samples_in_lines(text, "stdin", locator))
+        yield from _samples(records_in_lines(text, "stdin", settings.sources.max_record_bytes), settings)
 
 
 def read_record(record: Any, settings: Settings) -> list[Sample]:
     """Return the samples of one record: usually one, or one for each of its captions."""
-    locator, finish = _reader(settings, STREAM)
-    return [finish(sample) for sample in samples_from("the record", _as_record(record), locator)]
+    return list(_samples([("the record", _as_record(record))], settings, run=STREAM))
 
 
-def _reader(settings: Settings, run: str) -> tuple[Locator, Callable[[Sample], Sample]]:
+def _samples(records: Iterable[Record], settings: Settings, run: str = "") -> Iterator[Sample]:
     refuse_unknown_format(settings)
-    return Locator(os.getcwd(), settings), finisher(settings, STREAM, STREAM, "stream", run)
+    locator, finish = (
+        Locator(os.getcwd(), settings),
+        finisher(settings, STREAM, STREAM, "stream", run or uuid.uuid4().hex),
+    )
+    return (finish(sample) for origin, record in records for sample in samples_from(origin, record, locator))
 
 
 def _records(records: Any) -> Iterator[Any]:

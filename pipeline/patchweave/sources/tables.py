@@ -7,14 +7,16 @@ from patchweave.config.settings import Settings
 from patchweave.errors import SourceError, UsageError
 from patchweave.samples import Blob
 from patchweave.sources.arrow_tables import read_arrow_table
-from patchweave.sources.caption_files import layout_of, read_caption_file
+from patchweave.sources.batches import in_batches
+from patchweave.sources.caption_files import caption_records, layout_of
 from patchweave.sources.csv_files import read_csv
+from patchweave.sources.fields import plain
 from patchweave.sources.json_files import json_records
 from patchweave.sources.json_lines import read_json_lines
 from patchweave.sources.listing import Found
-from patchweave.sources.locate import Locator
+from patchweave.sources.locate import locator_beside
 from patchweave.sources.names import is_tar, table_suffix
-from patchweave.sources.records import FORMATS, samples_from
+from patchweave.sources.records import FORMATS
 from patchweave.sources.text_files import read_head
 from patchweave.sources.values import parse_record
 from patchweave.sources.webdataset import read_tar
@@ -44,7 +46,7 @@ def read_file(file: Blob, settings: Settings) -> Found:
 
 
 def _read_text(file: Blob, settings: Settings) -> Found:
-    suffix, locator = table_suffix(file.name), Locator(file.location.rpartition("/")[0], settings)
+    suffix, locator = table_suffix(file.name), locator_beside(file, settings)
     if suffix is None and not settings.sources.format and not file.name.lower().endswith(".txt"):
         raise UsageError(f"{file.name} is not named like a media file, a tar or a manifest; give its --format")
     head = read_head(file, settings.sources)
@@ -54,16 +56,15 @@ def _read_text(file: Blob, settings: Settings) -> Found:
     is_lines = suffix in ("jsonl", "ndjson") or _starts_with_a_record(head)
     may_list_captions = head[0] == "{" and (not is_lines or settings.sources.format == "coco")
     if layout := may_list_captions and layout_of(file, locator):
-        yield from read_caption_file(file, layout, locator)
+        yield from in_batches(caption_records(file, layout, locator), file, settings, (plain(layout.caption_key),))
     elif settings.sources.format == "coco":
         raise UsageError(f"{file.name} is not an object with a list of images, as COCO's caption files are")
     elif is_lines and not is_array:
         yield from read_json_lines(file, settings)
     elif is_array or head[0] == "{" or suffix == "json":
-        for origin, record in json_records(file, settings.sources):
-            yield from samples_from(origin, record, locator)
+        yield from in_batches(json_records(file, settings.sources), file, settings)
     else:
-        yield from read_csv(file, locator)
+        yield from read_csv(file, settings)
 
 
 def _starts_with_a_record(head: str) -> bool:

@@ -1,6 +1,6 @@
 """Walks the headers of a tar.
 
-`tarfile` takes far longer for each member, reads an extended header of any size, and stops without complaint at a
+`tarfile` takes longer for each member, reads an extended header of any size, and stops without complaint at a
 damaged header, at a cut between members and at the seam of two joined tars.
 """
 

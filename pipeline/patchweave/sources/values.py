@@ -71,6 +71,8 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 def one_or_many(value: Any, what: str) -> list[Any]:
     """Return the entries of a field that holds one value or a list, without those that stand for nothing."""
+    if value is None:
+        return []
     is_list = isinstance(value, list) or is_list_as_text(value) or _is_columns(value)
     return [one for one in (as_list(value, what) if is_list else [value]) if not is_absent(one)]
 

@@ -15,7 +15,7 @@ from patchweave.samples import Blob, Sample, blobs_of, printable, rejected
 from patchweave.sources.fields import Fields, plain
 from patchweave.sources.formats.dialects import is_conversation
 from patchweave.sources.listing import Found, Listing
-from patchweave.sources.locate import Locator
+from patchweave.sources.locate import Locator, locator_beside
 from patchweave.sources.names import is_gzipped, is_hidden, kind_of, public_name
 from patchweave.sources.records import samples_from
 from patchweave.sources.tar_files import Member, tar_members
@@ -38,7 +38,7 @@ def read_tar(file: Blob, settings: Settings) -> Found:
 
 
 def _samples(tar: Blob, settings: Settings) -> Iterator[Sample]:
-    locator = Locator(tar.location.rpartition("/")[0], settings)
+    locator = locator_beside(tar, settings)
     groups, problem = _read_groups(tar, locator)
     records = [record for key, files in groups for record in _split_at_dots(key, files)]
     # In the order of their media, which is how a compressed tar can be read.

@@ -25,7 +25,7 @@ def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
     listed = listed_media(fields, locator)
     contents = [joined(pieces) for pieces in place_media(messages, listed, locator)]
     turns = tuple(
-        Turn(message.role, len(parts), message.bears_loss, as_json(message.extras))
+        Turn(message.role, len(parts), message.bears_loss, as_json(message.extras) if message.extras else "{}")
         for message, parts in zip(messages, contents, strict=True)
     )
     sample = Sample("", "", tuple(itertools.chain(*contents)), turns, as_json(_tools(fields)))

@@ -26,6 +26,7 @@ _ROLES: dict[str, Role] = {
 }
 _LOSS_FLAGS = ("loss", "lossweight", "weight", "lossscale", "lossmask", "train", "training", "trainable", "masked")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _MESSAGES_AS_TEXT = re.compile(
     r"""(?sx)\s*(?:\[\s*)?\{ (?=.*["'](?:role|from|assistant)["']\s*:)
         \s*["'](?:role|content|from|value|user|assistant)["']
@@ -120,8 +121,8 @@ def _message(turn: Fields, number: int) -> Message:
     name = turn.first("value", "content", "text")
     role, content = _ROLES[word], turn.take(name)
     extras = {key: value for key in _PASSED_ON if (value := turn.take(key.replace("_", "")))}
-    calls = _objects(turn.take("toolcalls") or [], "tool_calls")
-    bare_calls = _objects(turn.take("functioncall") or [], "function_call")
+    calls = _objects(turn.take("toolcalls") or None, "tool_calls")
+    bare_calls = _objects(turn.take("functioncall") or None, "function_call")
     if word in _CALL_ROLES and not calls:
         content, bare_calls = None, _objects(content, f"the {word} turn")
     calls += [call if "function" in call else {"type": "function", "function": call} for call in bare_calls]
@@ -231,4 +232,4 @@ def _with_system(messages: list[Message], fields: Fields) -> list[Message]:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)

@@ -117,7 +117,8 @@ def _pieces(message: Message, locator: Locator) -> list[_Piece]:
         else:
             text = str(piece) if type(piece) in (int, float) else as_text(piece, message.fields.spelling(message.name))
             pieces += _split(text, locator if message.role != "assistant" else None) if "<" in text else [text]
-    return _with_own_media(pieces, message.fields, locator) if message.fields.first("role", "from") else pieces
+    lists_media = message.fields.first("images", "image", "videos", "video") and message.fields.first("role", "from")
+    return _with_own_media(pieces, message.fields, locator) if lists_media else pieces
 
 
 def _with_own_media(pieces: list[_Piece], turn: Fields, locator: Locator) -> list[_Piece]:

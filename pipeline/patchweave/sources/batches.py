@@ -1,0 +1,35 @@
+"""Hands the records of a file that only reads forwards to workers, who look for their media and make the samples."""
+
+import functools
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+
+from patchweave.config.settings import Settings
+from patchweave.samples import Blob, Sample
+from patchweave.sources.listing import Listing
+from patchweave.sources.locate import locator_beside
+from patchweave.sources.records import samples_from
+from patchweave.sources.text_files import Record
+
+_BATCH_BYTES = 2**19
+
+
+def in_batches(
+    records: Iterable[Record], file: Blob, settings: Settings, used: Sequence[str] = ()
+) -> Iterator[Listing]:
+    """Yield listings that carry parsed records. `used` names the fields that the caller has read."""
+    remaining = map(pickle.dumps, records)
+    while True:
+        batch, size = [], 0
+        while size < _BATCH_BYTES and (record := next(remaining, None)):
+            batch.append(record)
+            size += len(record)
+        if not batch:
+            return
+        yield Listing(functools.partial(_read, batch, file, settings, used), text_bytes=size)
+
+
+def _read(batch: list[bytes], file: Blob, settings: Settings, used: Sequence[str]) -> Iterator[Sample]:
+    locator = locator_beside(file, settings)
+    for origin, record in map(pickle.loads, batch):
+        yield from samples_from(origin, record, locator, used=used)
