@@ -11,7 +11,7 @@ from patchweave.sources.locate import locator_beside
 from patchweave.sources.records import samples_from
 from patchweave.sources.text_files import Record
 
-_BATCH_BYTES = 2**19
+_BATCH_BYTES = 2**18
 
 
 def in_batches(
