@@ -69,6 +69,7 @@ def mutated_value(value, draws):
     return value
 
 
+@pytest.mark.slow
 def test_mutated_media(tmp_path):
     draws, originals = random.Random(0), sorted((CASES / "awkward").iterdir())
     (tmp_path / "in").mkdir()

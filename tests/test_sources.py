@@ -1,6 +1,7 @@
 import base64
 import gzip
 import io
+import itertools
 import json
 import os
 import tarfile
@@ -135,12 +136,15 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_same_pairs_in_every_format(name, folder, tmp_path):
-    source = FORMATS[name](folder)
-    dataset = built(source, tmp_path / "out", **SMALL)
-    assert sorted(contents(dataset)) == sorted(f"[{colour}]{caption}" for colour, caption in CAPTIONS.items())
-    assert patchweave.count(source, size=32).equals(dataset.budget())
+def test_the_same_pairs_in_every_format(tmp_path):
+    for number, colour in itertools.product(range(len(FORMATS)), CAPTIONS):
+        flat(tmp_path / f"{number}/pictures/{colour}.png", colour)
+    sources = [write_source(tmp_path / str(number)) for number, write_source in enumerate(FORMATS.values())]
+    dataset = built(sources, tmp_path / "out", **SMALL)
+    found = contents(dataset)
+    by_format = {name: sorted(found[2 * number : 2 * number + 2]) for number, name in enumerate(FORMATS)}
+    assert by_format == dict.fromkeys(FORMATS, sorted(f"[{colour}]{caption}" for colour, caption in CAPTIONS.items()))
+    assert len(found) == 2 * len(FORMATS) and by_id(patchweave.count(sources, size=32)) == by_id(dataset.budget())
 
 
 def test_captions_of_one_image_store_it_once(folder, tmp_path):
@@ -229,11 +233,11 @@ def test_faulty_rows_are_reported_with_file_and_line(folder):
         "--text-column": {"image": "pictures/red.png", "beschreibung": "ein Bild"},
     }
     manifest = write_lines(folder / "a.jsonl", [good, *faults.values()])
-    first, *rest = patchweave.count(manifest).to_pylist()
+    first, *rest = patchweave.count(manifest, duplicate_ids="reject").to_pylist()
     assert first["status"] == "ok"
     for line, (cause, row) in enumerate(zip(faults, rest, strict=True), 2):
         assert row["status"] == "rejected" and row["reason"].startswith(f"a.jsonl:{line}:") and cause in row["reason"]
-    assert patchweave.count(manifest, duplicate_ids="rename")["id"].to_pylist()[:2] == ["a", "a#2"]
+    assert patchweave.count(manifest)["id"].to_pylist()[:2] == ["a", "a#2"]
 
 
 def test_a_stray_quote_or_comma_costs_one_row(folder):
