@@ -38,6 +38,7 @@ class Follower:
         self._latest: Manifest | None = None
         self._plan = EpochPlan(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(1, np.int64))
         self._shard_rows = [0]  # where each shard's rows start
+        self._entry: files.Entry | None = None  # of the manifest that was read last
         self._marked: Mark | None = None
         self._looked, self._is_running, self.has_ended = -np.inf, False, False
 
@@ -101,9 +102,10 @@ class Follower:
     def _look(self) -> None:
         # The lock first: a build publishes its last snapshot before it lets go.
         self._is_running, self._looked = lock.is_held(self._root), time.monotonic()
-        if files.stat(f"{self._root}/{MANIFEST}") is None:
+        if (entry := files.stat(f"{self._root}/{MANIFEST}")) is None:
             return
-        self._latest = manifest = read_manifest(self._root)
+        manifest = self._latest if self._latest and self._is_running and entry == self._entry else read_manifest(self._root)
+        self._latest, self._entry = manifest, entry
         shards = self._seen.manifest.shards if self._seen is not None else []
         added = [shard for shard in manifest.shards if not shards or shard.number > shards[-1].number]
         if added or self._seen is None:
