@@ -139,15 +139,16 @@ print([name for name in ("ray", "av", "torch", "PIL", "onnxruntime") if name in 
 
 def test_count_compares_several_values_in_one_table(media):
     flags = ("--fps", "1", "--fps", "1/2", "--context", "4k", "--context", "8k", "--store", "encoded")
-    heading, *rows = (line.split() for line in run("count", media, *flags).stdout.splitlines()[:5])
+    title, heading, *rows = (line.split() for line in run("count", media, *flags).stdout.splitlines()[:6])
+    assert " ".join(title) == "4 inputs under vit-b16"
     assert " ".join(heading) == "positions median largest window past it packed rows rejected disk"
-    assert [row[1:4] + row[6:10] for row in rows] == [
+    assert [row[:3] + row[5:9] for row in rows] == [
         ["fps=1", "context=4096", "12,164", "4,096", "25%", "2", "1"],
         ["fps=1", "context=8192", "12,164", "8,192", "25%", "2", "1"],
         ["fps=0.5", "context=4096", "6,284", "4,096", "25%", "2", "1"],
         ["fps=0.5", "context=8192", "6,284", "8,192", "0%", "1", "1"],
     ]
-    assert rows[0][12] == "to" and rows[0][-1] == "encoded"
+    assert rows[0][11] == "to" and rows[0][-1] == "encoded"
 
 
 def test_each_compared_value_counts_as_it_does_alone(media):

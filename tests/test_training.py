@@ -109,6 +109,13 @@ def test_show_and_the_report_draw_the_tiles(dataset):
     assert 'class="frame tiled" style="--rows: 1; --columns: 2"' in page
 
 
+def test_many_tiles_do_not_crowd_out_the_answer(chats, model_folder, tmp_path):
+    turns = [{"role": "user", "content": "<image>" * 5}, {"role": "assistant", "content": "Answer"}]
+    source = write_lines(tmp_path / "a.jsonl", [{"messages": turns, "images": ["22.png"] * 5}])
+    page = built(source, tmp_path / "out", model=model_folder, media=chats.parent)[0]._repr_html_()
+    assert "3x3 tiles" in page and page.count("more positions of this item") == 5 and "text c5 loss" in page
+
+
 @pytest.mark.parametrize("transform", [None, brighter])
 def test_trainer_trains_evaluates_and_resumes_to_the_same_weights(dataset, model_folder, transform, tmp_path):
     packs, held, seen = dataset[:18].packed(600, transform=transform), dataset[18:].packed(600), []

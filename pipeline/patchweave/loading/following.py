@@ -104,8 +104,9 @@ class Follower:
         self._is_running, self._looked = lock.is_held(self._root), time.monotonic()
         if (entry := files.stat(f"{self._root}/{MANIFEST}")) is None:
             return
-        manifest = self._latest if self._latest and self._is_running and entry == self._entry else read_manifest(self._root)
-        self._latest, self._entry = manifest, entry
+        if self._latest is None or entry != self._entry or not self._is_running:
+            self._latest, self._entry = read_manifest(self._root), entry
+        manifest = self._latest
         shards = self._seen.manifest.shards if self._seen is not None else []
         added = [shard for shard in manifest.shards if not shards or shard.number > shards[-1].number]
         if added or self._seen is None:

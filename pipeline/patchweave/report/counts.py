@@ -1,9 +1,10 @@
 """What `count` prints: one input's breakdown, a budget's statistics, and a table that compares several settings."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from patchweave.build.counting import Count
@@ -75,13 +76,18 @@ def print_statistics(model: Statistics, profile: Profile) -> None:
 
 
 def print_comparison(models: Sequence[Statistics], count: Count) -> None:
-    table = Table("", box=None, pad_edge=False)
+    """Print a row for each profile. What their names have in common, such as the model, is the title."""
+    names = [model.model.split(" ") for model in models]
+    columns = zip(*(words[:-1] for words in names), strict=False)
+    shared = [words[0] for words in itertools.takewhile(lambda words: len(set(words)) == 1, columns)]
+    print_rows(counted(count.inputs, "input") + f" under {' '.join(shared)}" * bool(shared), [])
+    table = Table(Column(overflow="fold"), box=None, pad_edge=False)
     for heading in ("positions", "median", "largest", "window", "past it", "packed rows", "rejected", "disk"):
         table.add_column(heading, justify="right", overflow="fold")
     for model, profile, store in zip(models, count.profiles, count.stores, strict=True):
         sizes = (model.sums["sequence_tokens"], *(model.percentiles.get(name, 0) for name in ("p50", "max")))
         table.add_row(
-            Text(inert(model.model) + " (estimate)" * model.estimate),
+            Text(inert(" ".join(model.model.split(" ")[len(shared) :])) + " (estimate)" * model.estimate),
             *(f"{number:,}" for number in (*sizes, model.context)),
             percent(model.past_window / model.inputs),
             *(f"{number:,}" for number in (model.packed_rows(), model.statuses["rejected"])),

@@ -13,6 +13,8 @@ from patchweave.loading.tiles import scales_of, tile_grid
 from patchweave.report.words import counted, inert
 from patchweave.sequence.assemble import TokenType
 
+_END_RUNS = 4  # shown at each end of an item that has many
+
 
 @dataclass(frozen=True, slots=True)
 class Run:
@@ -28,11 +30,20 @@ def runs_of(sample: StoredSample, max_runs: int, max_run_tokens: int) -> list[Ru
     """Cut a sample into runs, with a mark where the window ends."""
     length, context = len(sample.input_ids), sample.dataset.manifest.context
     changes = (np.diff(sample.token_types) != 0) | (np.diff(sample.attachment) != 0) | np.diff(sample.loss_mask)
-    edges = np.unique(np.concatenate([[0, length, min(context, length)], np.flatnonzero(changes) + 1])).tolist()
-    runs = []
+    edges = np.unique(np.concatenate([[0, length], np.flatnonzero(changes) + 1]))
+    # The markers of many tiles or frames would crowd out the text, so the middle of such an item is one gap.
+    inner = zip(np.searchsorted(edges, sample.item_starts), np.searchsorted(edges, sample.item_stops), strict=True)
+    gaps = {int(edges[a + _END_RUNS]): int(edges[b - _END_RUNS]) for a, b in inner if b - a > 4 * _END_RUNS}
+    is_hidden = np.zeros(length + 1, bool)
+    for start, stop in gaps.items():
+        is_hidden[start + 1 : stop] = True
+    edges, runs = np.union1d(edges[~is_hidden[edges]], [min(context, length)]).tolist(), []
     for start, stop in itertools.islice(itertools.pairwise(edges), max_runs):
         if start == context:
             runs.append(Run("window", f"the window ends here, at {context:,}"))
+        if start in gaps or is_hidden[start]:
+            runs.append(Run("gap", f"{counted(stop - start, 'more position')} of this item"))
+            continue
         kind = TokenType(sample.token_types[start])
         item, loss = int(sample.attachment[start]), bool(sample.loss_mask[start])
         if kind == TokenType.visual:
