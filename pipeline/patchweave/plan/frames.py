@@ -80,6 +80,8 @@ def frame_range(facts: VideoFacts, span: Span) -> tuple[int, int]:
 
 def average_rate(facts: VideoFacts, span: Span) -> float:
     first, stop = frame_range(facts, span)
+    if stop - first == len(facts.ticks):
+        return facts.frame_rate
     end_tick = int(facts.ticks[stop]) if stop < len(facts.ticks) else facts.end_tick
     return float((stop - first) / ((end_tick - int(facts.ticks[first])) * facts.tick_seconds))
 
