@@ -1,7 +1,12 @@
 """`--model CHECKPOINT` against that checkpoint's own processor and model, for every family."""
 
 import functools
+import json
+import os
 import random
+import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,10 +15,13 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from click.testing import CliRunner
+from tokenizers import decoders
 
 import patchweave
 from checkpoints import MAKERS, WITH_VIDEO, checkpoint
-from support import by_id, noise, noise_image, video, write_lines
+from patchweave.cli.main import patchweave as command
+from support import by_id, noise, noise_image, run, video, write_lines
 
 SMOL, SMOL2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SIZES = [(1, 1), (3, 2), (17, 400), (900, 11), (64, 64), (90, 60), (61, 127), (300, 200), (1500, 1100)]
@@ -22,6 +30,9 @@ QUESTIONS = ["What is it?", "See:", "\nAnd now?  12 ", "Frame", "日本語 é\n\
 ANSWERS = ["It is red.", "Still red.\n\nb  c", "345", "é 日本"]
 ENDS = ("<end_of_utterance>", "<|im_end|>", "<end_of_turn>", "</s>")
 PIXELS = ("pixel_values", "pixel_values_videos")
+
+QUICK = ("smolvlm2", "llava", "onevision", "gemma3", "qwen3.5")
+EVERY_FAMILY = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in MAKERS]
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="families-")
 
@@ -90,7 +101,7 @@ def own_inputs(processor, chat, **arguments):
         return part if part["type"] == "text" else part | {part["type"]: str(media() / part[part["type"]])}
 
     messages = [message | {"content": list(map(located, message["content"]))} for message in chat]
-    if "mp4" in str(chat) and not getattr(processor.video_processor, "fps", None):
+    if "mp4" in str(chat) and not (processor.video_processor.fps or processor.video_processor.num_frames):
         arguments = {"fps": 2 if "Qwen" in type(processor).__name__ else 1} | arguments
     return processor.apply_chat_template(
         messages, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=arguments
@@ -140,7 +151,7 @@ def assert_like_processor(dataset, chats, processor, **arguments):
             assert torch.equal(ours[name], torch.as_tensor(theirs[name])), name
 
 
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_ids_and_pixels_are_the_processors(name):
     dataset, _ = built_for(name)
     assert dataset.manifest.store == "encoded" and dataset.manifest.context == 6000
@@ -148,7 +159,7 @@ def test_ids_and_pixels_are_the_processors(name):
     assert_like_processor(dataset, chats_of(name), hf.AutoProcessor.from_pretrained(checkpoint(name)))
 
 
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_loss_is_on_the_answers_and_their_ends(name):
     dataset, _ = built_for(name)
     tokenizer = hf.AutoTokenizer.from_pretrained(checkpoint(name))
@@ -166,8 +177,6 @@ def test_loss_is_on_the_answers_and_their_ends(name):
 
 
 def text_of(tokens):
-    from tokenizers import decoders
-
     is_bytes = not any("▁" in token or token.startswith("<0x") for token in tokens)
     pieces = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     return (decoders.ByteLevel() if is_bytes else pieces).decode(tokens)
@@ -194,7 +203,7 @@ def losses_one_at_a_time(model, processor, dataset, chats, indices, our_pixels):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_packed_row_has_the_loss_of_its_samples_alone(name):
     dataset, _ = built_for(name)
     model = hf.AutoModelForImageTextToText.from_pretrained(checkpoint(name)).eval()
@@ -208,10 +217,135 @@ def test_a_packed_row_has_the_loss_of_its_samples_alone(name):
     torch.testing.assert_close(token_losses(model, collated(dataset, indices, pack=False)), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["smolvlm2", "llava-next", "internvl", "gemma3", "qwen3-vl"])
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_count_equals_build(name):
     dataset, manifest = built_for(name)
     assert by_id(patchweave.count(manifest, model=checkpoint(name), workers=1)) == by_id(dataset.budget())
     assert [len(sample.input_ids) for sample in dataset] == [
         by_id(dataset.budget())[s.id]["sequence_tokens"] for s in dataset
     ]
+
+
+FLAGS = {
+    "idefics3": {"size": 100},
+    "smolvlm2": {"size": 64, "fps": 2, "max_frames": 9},
+    "llava-next": {"size": 80},
+    "onevision": {"size": 70, "fps": 3},
+    "internvl": {"size": 100, "frames": 5},
+    "mistral3": {"size": 60},
+    "qwen2.5-vl": {"size": 60, "fps": 3, "max_frames": 10},
+    "qwen3-vl": {"size": 70, "fps": 1, "max_frames": 5},
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n == "smolvlm2" else pytest.mark.slow) for n in FLAGS])
+def test_flags_spend_fewer_tokens_and_the_saved_processor_does_the_same(name):
+    chats = chats_of(name)[:12]
+    dataset, _ = build(checkpoint(name), chats, **FLAGS[name])
+    assert len(dataset["7"].input_ids) < len(built_for(name)[0]["7"].input_ids)
+    assert_like_processor(dataset, chats, hf.AutoProcessor.from_pretrained(dataset.root))
+    model = hf.AutoModelForImageTextToText.from_pretrained(checkpoint(name))
+    assert model(**collated(dataset, range(len(dataset)))).loss.isfinite()
+
+
+@torch.no_grad()
+@pytest.mark.slow
+@pytest.mark.parametrize("overflow", ["fit", "split", "truncate"])
+@pytest.mark.parametrize("name", ["smolvlm2", "llava-next", "onevision", "internvl", "gemma3", "mistral3", "qwen3-vl"])
+def test_the_model_takes_what_an_overflow_policy_leaves(name, overflow):
+    context = {"smolvlm2": 130, "llava-next": 75, "onevision": 50}.get(name, 40)
+    dataset, _ = build(checkpoint(name), chats_of(name), overflow=overflow, context=context)
+    budget = by_id(dataset.budget())
+    assert {"fit": "fitted", "split": "split", "truncate": "truncated"}[overflow] in {
+        row["status"] for row in budget.values()
+    } or (name, overflow) == ("gemma3", "fit")  # it has one size, and no video
+    assert max(len(sample.input_ids) for sample in dataset) <= context
+    assert patchweave.verify(dataset.root).problems == []
+    model = hf.AutoModelForImageTextToText.from_pretrained(checkpoint(name))
+    assert model(**collated(dataset, range(len(dataset)))).loss.isfinite()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [SMOL, SMOL2])
+def test_the_published_smolvlms_give_their_processors_ids_and_pixels(model):
+    chats = [chat for chat in conversations(4, model == SMOL2) if not ("mp4" in str(chat) and "png" in str(chat))]
+    dataset, _ = build(model, chats)
+    assert len(dataset) == len(chats) and len(dataset.manifest.commit) == 40
+    assert_like_processor(dataset, chats, hf.AutoProcessor.from_pretrained(model))
+
+
+@functools.cache
+def real_smolvlm():
+    return hf.AutoModelForImageTextToText.from_pretrained(SMOL, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["encoded", "patches", "features"])
+def test_the_real_smolvlm_has_its_own_loss_on_a_packed_row(store):
+    chats = conversations(0, False)[6:8] + conversations(0, False)[-1:]
+    dataset, _ = build(SMOL, chats, store=store, size=512)
+    processor = hf.AutoProcessor.from_pretrained(SMOL, size={"longest_edge": 512})
+    expected = losses_one_at_a_time(real_smolvlm(), processor, dataset, chats, range(3), our_pixels=False).mean()
+    assert real_smolvlm()(**collated(dataset, range(3))).loss.item() == pytest.approx(expected.item(), rel=0.02)
+
+
+@pytest.mark.parametrize("model_type", ["llava_next_video", "gemma3n", "paligemma", "qwen3", "gemma3_text"])
+def test_an_unknown_model_type_is_refused_by_name(model_type, tmp_path):
+    shutil.copytree(checkpoint("llava"), tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(patchweave.UsageError, match=f"model_type '{model_type}'"):
+        patchweave.profile(tmp_path / "model")
+
+
+def test_a_size_that_the_model_cannot_take_is_refused():
+    with pytest.raises(patchweave.UsageError, match="size does not apply"):
+        patchweave.profile(checkpoint("gemma3"), size=28)
+
+
+def test_a_caption_is_markers_text_and_eos_and_needs_neither_torch_nor_transformers(tmp_path):
+    manifest = write_lines(media() / "captions.jsonl", [{"image": "4.png", "text": "It is red."}])
+    script = (
+        "import sys; sys.modules.update(torch=None, transformers=None)\n"
+        "import patchweave; patchweave.build(sys.argv[1], sys.argv[2], model=sys.argv[3])"
+    )
+    (tmp_path / "sitecustomize.py").write_text(script.partition("\n")[0])  # for the workers
+    paths = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    arguments = (manifest, tmp_path / "out", checkpoint("gemma3"))
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True, env=os.environ | paths)
+    (sample,) = patchweave.open(tmp_path / "out")
+    tokens = hf.AutoTokenizer.from_pretrained(checkpoint("gemma3")).convert_ids_to_tokens(sample.input_ids.tolist())
+    picture = "<start_of_image>" + "<image_soft_token>" * 4 + "<end_of_image>"
+    assert text_of(tokens) == f"<bos>\n\n{picture}\n\nIt is red.<eos>"
+
+
+def checked(model, manifest, *flags):
+    result = CliRunner().invoke(command, ["check", str(manifest), "--model", str(model), "--json", *flags])
+    return result.exit_code, {row["id"]: row for row in json.loads(result.stdout)["samples"]}
+
+
+def test_check_agrees_and_allows_only_what_the_design_allows():
+    chats = [*chats_of("smolvlm2")[5:11], [turn("user", "Say <|im_end|>"), turn("assistant", "No.")]]
+    manifest = write_lines(media() / "checked.jsonl", [{"id": i, "messages": chat} for i, chat in enumerate(chats)])
+    status, rows = checked(checkpoint("smolvlm2"), manifest, "--fps", "2")
+    assert status == 0 and [rows[str(i)]["verdict"] for i in range(7)] == ["same"] * 6 + ["skipped"]
+    assert 0 <= rows["0"]["pixel_levels"] < 1 and "<|im_end|>" in rows["6"]["detail"]
+
+
+def test_check_shows_the_first_id_that_differs_and_pixels_that_do(monkeypatch):
+    manifest = write_lines(media() / "one.jsonl", [{"id": "a", "messages": chats_of("llava")[5]}])
+    with monkeypatch.context() as patch:
+        patch.setattr(hf.LlavaProcessor, "replace_image_token", lambda *_, **__: "<image>" * 3)
+        status, rows = checked(checkpoint("llava"), manifest)
+    assert status == 1 and "at position 6" in rows["a"]["detail"] and "<image>" in rows["a"]["detail"]
+    monkeypatch.setattr(hf.CLIPImageProcessor, "center_crop", lambda self, image, *_, **__: image[..., :56])
+    status, rows = checked(checkpoint("llava"), manifest)
+    assert status == 1 and rows["a"]["pixel_levels"] > 5
+
+
+def test_models_lists_families_and_says_which_profiles_only_count():
+    listed = json.loads(run("models", "--json").stdout)
+    assert {"idefics3", "qwen3_5", "mistral3"} < {name for row in listed["families"] for name in row["model_types"]}
+    only_counting = {row["name"].partition("-")[0] for row in listed["profiles"] if not row["builds"]}
+    assert only_counting == {"openai", "anthropic", "gemini"}

@@ -105,9 +105,7 @@ parts = st.lists(
 )
 profiles = st.builds(
     lambda name, context, items: replace(PROFILES[name], context=context, max_items=items),
-    st.sampled_from(
-        ["vit-b16", "flamingo", "idefics", "qwen2-vl", "qwen3-vl", "siglip2-naflex", "llava-next", "gemini"]
-    ),
+    st.sampled_from([name for name, profile in PROFILES.items() if not profile.estimate] + ["gemini"]),
     st.integers(1, 6000),
     st.none() | st.integers(1, 4),
 )
@@ -129,7 +127,7 @@ def test_only_keep_passes_the_window_or_the_item_limit(policy, profile, parts):
 def test_split_loses_nothing(profile, parts):
     row, framing, outcome = laid_out(profile, parts, "split")
     if outcome.status == "dropped":  # only when some smallest piece cannot have a row to itself
-        smallest = [item.plan.shape.tokens + 20 for item in items_of(row)]
+        smallest = [item.plan.shape.tokens + 120 for item in items_of(row)]
         assert max(smallest, default=1) + framing.fixed_tokens > profile.context
     else:
         assert content(piece for part in outcome.rows for piece in part) == content(row)

@@ -12,6 +12,8 @@ from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_s
 
 import patchweave
 from patchweave.models.catalogue import PROFILES
+from patchweave.plan.facts import ImageFacts
+from patchweave.plan.profile import plan_image
 from support import CASES
 
 sides = st.integers(1, 9000)
@@ -128,3 +130,22 @@ def test_a_profile_from_a_processor_config(tmp_path):
 def test_an_unknown_model_lists_the_known_ones():
     with pytest.raises(ValueError, match="qwen3-vl"):
         patchweave.profile("qwen9")
+
+
+def test_smolvlm2_counts_its_cap_and_the_text_around_frames():
+    plan = PROFILES["smolvlm2"].video(width=640, height=480, frame_count=30_000, frame_rate=30)
+    assert (plan.frames, plan.visual_tokens) == (64, 64 * 64) and plan.marker_tokens > 64 * 12
+
+
+def test_fit_takes_fewer_tiles():
+    for name in ("smolvlm", "internvl3", "llava-onevision"):
+        profile = PROFILES[name]
+        whole = profile.image(width=1600, height=1200)
+        fitted = plan_image(profile, ImageFacts(1600, 1200), max_tokens=whole.visual_tokens // 2)
+        assert 1 < len(fitted.views) < len(whole.views) and fitted.visual_tokens <= whole.visual_tokens // 2
+
+
+def test_a_profile_that_counts_audio_is_not_built(tmp_path):
+    (tmp_path / "heard.yaml").write_text("base: vit-b16\naudio_tokens_per_second: 25\n")
+    with pytest.raises(patchweave.UsageError, match="audio"):
+        patchweave.build(tmp_path, tmp_path / "out", model=tmp_path / "heard.yaml")
