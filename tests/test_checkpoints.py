@@ -167,8 +167,8 @@ def test_loss_is_on_the_answers_and_their_ends(name):
         answers = [m["content"][0]["text"] for m in chats_of(name)[int(sample.id)] if m["role"] == "assistant"]
         runs = np.split(sample.input_ids, np.flatnonzero(np.diff(sample.loss_mask)) + 1)[1::2]
         assert len(runs) == len(answers)
-        for run, answer in zip(runs, answers, strict=True):
-            *text, end = tokenizer.convert_ids_to_tokens(run.tolist())
+        for ids, answer in zip(runs, answers, strict=True):
+            *text, end = tokenizer.convert_ids_to_tokens(ids.tolist())
             if name.startswith("llava"):  # its template ends a turn with a space, which the next word may take along
                 text += [end] * (end != "▁")
             else:
@@ -212,7 +212,9 @@ def test_a_packed_row_has_the_loss_of_its_samples_alone(name):
     expected = losses_one_at_a_time(model, processor, dataset, chats_of(name), indices, our_pixels=True)
     batch = collated(dataset, indices)
     torch.testing.assert_close(token_losses(model, batch), expected, atol=1e-4, rtol=0)
-    if name not in ("onevision", "gemma3", "qwen3.5"):
+    if name in ("onevision", "gemma3", "qwen3.5"):  # these get a row for each sample
+        assert batch["attention_mask"].shape == batch["input_ids"].shape
+    else:
         assert len(batch["input_ids"]) == 1 and "attention_mask" not in batch
     torch.testing.assert_close(token_losses(model, collated(dataset, indices, pack=False)), expected, atol=1e-4, rtol=0)
 
@@ -230,9 +232,10 @@ FLAGS = {
     "idefics3": {"size": 100},
     "smolvlm2": {"size": 64, "fps": 2, "max_frames": 9},
     "llava-next": {"size": 80},
-    "onevision": {"size": 70, "fps": 3},
+    "onevision": {"size": 70, "fps": 1.5},
     "internvl": {"size": 100, "frames": 5},
     "mistral3": {"size": 60},
+    "qwen2-vl": {"size": 60, "frames": 7},
     "qwen2.5-vl": {"size": 60, "fps": 3, "max_frames": 10},
     "qwen3-vl": {"size": 70, "fps": 1, "max_frames": 5},
 }

@@ -60,8 +60,8 @@ def test_reasoning_bears_loss_where_the_template_shows_it(answer, with_loss):
 
 def test_a_token_that_holds_any_of_the_answer_bears_loss(tmp_path):
     settings = saved(tmp_path, "{% for m in messages %}{{ m.content }}{% endfor %}<|im_end|>")
-    assert rendered([("user", "Wh"), ("assistant", "at is re"), ("user", "d")], **settings)[1] == [
-        "What",
+    assert rendered([("user", " Wh"), ("assistant", "at is re"), ("user", "d")], **settings)[1] == [
+        " What",
         " is",
         " red",
     ]

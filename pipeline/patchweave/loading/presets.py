@@ -82,11 +82,11 @@ def _for_family(batch: Batch, description: Description, family: Family) -> Batch
         row_items = np.bincount(batch["item_rows"], minlength=len(batch["input_ids"])).tolist()
         vision = family.vision_inputs(items, description.patching, geometry, row_items)
     if any(stand_ins):
-        batch = _with_stand_ins(batch, stand_ins, description.control_ids)
+        batch = _unpacked(_with_stand_ins(batch, stand_ins, description.control_ids), description.control_ids["pad"])
     elif not family.can_pack and batch["segment_ids"].max() > 1:
         batch = _unpacked(batch, description.control_ids["pad"])
     # Positions that start again keep packed samples apart, but only with no mask and no cache.
-    arguments = _text(batch, dense=any(stand_ins)) | {"use_cache": False}
+    arguments = _text(batch, dense=False) | {"use_cache": False}
     if not (family.hands_options_to_vision and vision and not description.feature_levels):
         arguments |= {name: batch[name] for name in _LENGTHS if name in batch}
     if description.mrope:
@@ -123,14 +123,15 @@ def _unpacked(batch: Batch, pad_id: int) -> Batch:
 
 
 def _with_stand_ins(batch: Batch, counts: list[int], control_ids: dict[str, int]) -> Batch:
-    """Put that many video placeholders before each item, in a segment that nothing else attends to."""
+    """Put that many video placeholders before each item, in segment -1, which the attention mask hides."""
     places = np.arange(batch["input_ids"].size).reshape(batch["input_ids"].shape)
     starts = batch["item_starts"].repeat(counts)
     item_rows = batch["item_rows"].repeat(counts)
     longer = [np.insert(own, starts[item_rows == row], -1) for row, own in enumerate(places)]
     rows = _regathered(batch, longer, control_ids["pad"])
     for row, own in enumerate(longer):
-        rows["input_ids"][row, np.flatnonzero(own < 0)] = control_ids["video"]
+        for name, value in (("input_ids", control_ids["video"]), ("segment_ids", -1), ("position_ids", 1)):
+            rows[name][row, np.flatnonzero(own < 0)] = value
     return rows
 
 

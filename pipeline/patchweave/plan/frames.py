@@ -133,6 +133,8 @@ def _by_number(sampling: Sampling, total: int, rate: float, is_frame_list: bool)
         raise SampleError("model", "it has one frame, and this model needs at least two")
     if sampling.pick.startswith("even") and not sampling.frames:
         count = max(1, count // 2 * 2)
+    elif sampling.pick == "even-stride":
+        count = max(1, min(round(count / 2), total // 2) * 2)
     order = np.arange(count)
     match sampling.pick:
         case "index64":

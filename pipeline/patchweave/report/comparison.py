@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from patchweave.build.planning import prepare
-from patchweave.build.sample import Tools, build_sample
+from patchweave.build.sample import CollectedItems, Tools, build_sample
 from patchweave.errors import SampleError
 from patchweave.loading.items import StoredItem
 from patchweave.media.canvas import canvas_for
@@ -19,8 +19,7 @@ from patchweave.plan.facts import VideoFacts
 from patchweave.plan.geometry import Placement, View
 from patchweave.plan.overflow import items_of
 from patchweave.plan.profile import ItemPlan
-from patchweave.samples import Media, Sample, Text, Turn, media_of
-from patchweave.stores.items import ItemRecord, Payload
+from patchweave.samples import Sample, Text, Turn, media_of
 
 Verdict = Literal["same", "differs", "skipped"]
 
@@ -37,21 +36,9 @@ class Comparison(Struct, frozen=True):
     pixel_levels: float | None = None  # the mean distance, in levels of 255
 
 
-class _Collected(list[StoredItem]):
-    def __init__(self, tools: Tools) -> None:
-        self._store = tools.store
-
-    def find(self, media: Media, record: ItemRecord) -> None:
-        return None
-
-    def add(self, media: Media, record: ItemRecord, payload: Payload) -> int:
-        self.append(StoredItem(record, Payload(payload.data.copy(), payload.piece_ends), self._store))
-        return len(self) - 1
-
-
 def compare(sample: Sample, tools: Tools, processor: Any) -> Comparison:
     """Compare ids, frames and pixels. The processor is given each picture as a viewer shows it, at its full size."""
-    job, items, sample = tools.job, _Collected(tools), _as_conversation(sample)
+    job, items, sample = tools.job, CollectedItems(), _as_conversation(sample)
     family = FAMILIES[job.profile.family or ""]
     built = build_sample(sample, tools, items)
     if not built.parts:
@@ -68,7 +55,7 @@ def compare(sample: Sample, tools: Tools, processor: Any) -> Comparison:
         return Comparison(sample.id, "skipped", str(error))
 
     ids, geometry = list(columns["input_ids"]), job.description.settings["size"][0]
-    shown = [items[row] for row in columns["item_rows"]]
+    shown = [StoredItem(*items[row], tools.store) for row in columns["item_rows"]]
     ours = family.vision_inputs(shown, job.profile.patching, geometry) if shown else {}
     levels = _levels_apart(ours, theirs, max(job.profile.std), has_both_kinds=len(kinds) > 1)
     problem = _first_difference(ids, theirs["input_ids"][0].tolist(), processor.tokenizer)
