@@ -166,14 +166,15 @@ def test_features_are_the_encoders_output(family, layer, tmp_path):
     assert not list((tmp_path / "features").glob("state/staging/*"))
 
 
+@pytest.mark.slow
 def test_features_on_ray_equal_those_made_without_it(tmp_path):
     name = tiny_clip(tmp_path / "clip")
-    for index in range(150):
+    for index in range(20):
         noise(tmp_path / f"in/{index:03}.png", (20, 20), index % 5)
     settings = {"weights": name, "store": "features", "workers": 1}
-    assert patchweave.build(tmp_path / "in", tmp_path / "many", **settings).used_ray
-    assert not patchweave.build(tmp_path / "in/149.png", tmp_path / "one", **settings).used_ray
-    many, one = (patchweave.open(tmp_path / output)["149.png"].media[0].tokens for output in ("many", "one"))
+    assert patchweave.build(tmp_path / "in", tmp_path / "many", ray="local", **settings).executor == "ray"
+    assert patchweave.build(tmp_path / "in/019.png", tmp_path / "one", ray="off", **settings).executor == "processes"
+    many, one = (patchweave.open(tmp_path / output)["019.png"].media[0].tokens for output in ("many", "one"))
     assert relative_error(many, one) < 1e-3 and patchweave.verify(tmp_path / "many").problems == []
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave.embed.checkpoint import Checkpoint
+from patchweave.embed.weight_files import WeightFiles
 from patchweave.errors import UsageError
 from patchweave.models import hub
 from patchweave.plan.profile import Patching
@@ -59,9 +59,9 @@ def seeded_positions(count: int, width: int, seed: int) -> Floats:
 
 
 def read_embedding(reference: str, patching: Patching) -> Embedding:
-    checkpoint = Checkpoint(reference)
-    kernel, bias, table, table_name = _read_tensors(checkpoint)
-    has_registers = any(name.endswith(("register_tokens", "reg_token")) for name in checkpoint.names)
+    weights = WeightFiles(reference)
+    kernel, bias, table, table_name = _read_tensors(weights)
+    has_registers = any(name.endswith(("register_tokens", "reg_token")) for name in weights.names)
     width = len(kernel)
     if kernel.size != width * patching.patch_length:
         side = kernel.shape[-1] if kernel.ndim > 2 else math.isqrt(kernel.shape[-1] // 3)
@@ -87,7 +87,7 @@ def read_embedding(reference: str, patching: Patching) -> Embedding:
 
 def native_sizes(path: str) -> dict[str, int]:
     """Work out the patch and image size of a lone .safetensors file, under the keys of config.json."""
-    kernel, _, table, _ = _read_tensors(Checkpoint(path))
+    kernel, _, table, _ = _read_tensors(WeightFiles(path))
     if kernel.ndim != 4 or table is None:
         return {}
     return {"patch_size": kernel.shape[-1], "image_size": kernel.shape[-1] * math.isqrt(table.size // len(kernel))}
@@ -100,18 +100,18 @@ def _channels_last(kernel: Floats, patching: Patching, order: str | None = None)
     return np.ascontiguousarray(kernel.reshape(len(kernel), -1).T)
 
 
-def _read_tensors(checkpoint: Checkpoint) -> tuple[Floats, Floats | None, Floats | None, str]:
+def _read_tensors(weights: WeightFiles) -> tuple[Floats, Floats | None, Floats | None, str]:
     """Return the patch embedding's kernel and bias, and the table of positions with its name."""
 
     def read(name: str) -> Floats | None:
-        return checkpoint.read(name) if name in checkpoint.names else None
+        return weights.read(name) if name in weights.names else None
 
     for ending, position_endings in _FAMILIES.items():
-        for name in (name for name in checkpoint.names if name.endswith(ending)):
+        for name in (name for name in weights.names if name.endswith(ending)):
             tables = (name.removesuffix(ending) + other for other in position_endings)
-            table_name = next((table for table in tables if table in checkpoint.names), "")
-            return checkpoint.read(name), read(name.removesuffix("weight") + "bias"), read(table_name), table_name
-    raise UsageError(f"{checkpoint.reference} has no ViT, DINOv2, CLIP, SigLIP or Qwen patch embedding")
+            table_name = next((table for table in tables if table in weights.names), "")
+            return weights.read(name), read(name.removesuffix("weight") + "bias"), read(table_name), table_name
+    raise UsageError(f"{weights.reference} has no ViT, DINOv2, CLIP, SigLIP or Qwen patch embedding")
 
 
 def refuse_overflow(embedding: Embedding, patching: Patching) -> None:

@@ -135,8 +135,11 @@ class ArrayStore(Store):
     def values(self, record: ItemRecord, payload: Payload) -> NDArray[Any]:
         return np.reshape(payload.data.view(self.dtype), (-1, self.width))
 
+    def has_right_size(self, record: ItemRecord, payload: Payload) -> bool:
+        return len(payload.data) == record.steps * record.step_patches * self.row_bytes
+
     def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
-        if len(payload.data) != record.steps * record.step_patches * self.row_bytes:
+        if not self.has_right_size(record, payload):
             return "does not have the size that its grid gives"
         # As integers, which is many times faster: infinities and NaNs have every exponent bit set.
         starts = range(0, len(payload.data), _CHECKED_AT_ONCE) if self.dtype == np.float16 else ()

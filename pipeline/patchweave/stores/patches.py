@@ -65,8 +65,8 @@ class PatchStore(ArrayStore):
             pictures.append(views)
         return pictures
 
-    def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
-        return ArrayStore.problem_with(self._reader_of(record, payload), record, payload)
+    def has_right_size(self, record: ItemRecord, payload: Payload) -> bool:
+        return ArrayStore.has_right_size(self._reader_of(record, payload), record, payload)
 
     @functools.cached_property
     def _one_frame(self) -> "PatchStore":

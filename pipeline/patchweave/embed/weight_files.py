@@ -21,7 +21,12 @@ _CONVERT = (
 )
 
 
-class Checkpoint:
+def is_of_vision_side(name: str) -> bool:
+    """Tell whether a vision-language model's tensor belongs to its vision tower or connector."""
+    return any(word in name for word in ("vision", "visual", "connector", "projector", "image_newline"))
+
+
+class WeightFiles:
     def __init__(self, reference: str) -> None:
         self.reference = reference
         own = Path(reference).expanduser()
