@@ -23,14 +23,9 @@ pi_heif.register_heif_opener(decode_threads=1, thumbnails=False, depth_images=Fa
 def read_deep_tiff(file: IO[bytes], page_number: int, max_pixels: int) -> Image.Image:
     """Decode a TIFF that Pillow has no mode for, such as RGB in floating point, to 8 bits."""
     file.seek(0)
-    data = file.read()
-    page: Any = call_decoder(call_decoder(tifffile.TiffFile, io.BytesIO(data)).pages.get, page_number)
-    if (
-        page is None
-        or not page.size
-        or max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)), default=0) > len(data)
-    ):
-        raise SampleError("damaged", "the image is truncated or damaged")
+    page: Any = call_decoder(call_decoder(tifffile.TiffFile, io.BytesIO(file.read())).pages.get, page_number)
+    if page is None or not call_decoder(getattr, page, "size"):
+        raise SampleError("damaged", "its header is truncated or damaged")
     if page.imagewidth * page.imagelength > max_pixels:
         raise SampleError("limit", f"{page.imagewidth}x{page.imagelength} is past max_image_pixels ({max_pixels:,})")
     colours = _COLOUR_BANDS.get(page.photometric, 0)
