@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import MAKERS, WITH_VIDEO, checkpoint
-from patchweave.models.families import FAMILIES
 from PIL import Image
 
 import patchweave
+from checkpoints import MAKERS, WITH_VIDEO, checkpoint
+from patchweave.models.families import FAMILIES
 from support import built, noise, noise_image, relative_error, video, write_lines
 
 QUICK = ("onevision", "qwen3-vl")

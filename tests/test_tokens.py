@@ -1,11 +1,14 @@
 """Patches and tokens against transformers' own processors and embedding modules."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
+from torchvision.transforms import v2
 
 import patchweave
 from patchweave.embed import projector
@@ -135,6 +138,22 @@ def test_dinov2_with_registers_antialiases_its_positions(size, photos, tmp_path)
     (item,) = built(photos / "white.png", tmp_path / "out", weights=tmp_path / "model", size=size)[0].media
     with torch.no_grad():
         assert relative_error(item.tokens, model.embeddings(torch.ones(1, 3, size, size))[0, 5:]) < 1e-3
+
+
+@pytest.mark.parametrize(("mode", "scaled"), [("center", 80), ("squash", (80, 80))])
+def test_a_timm_checkpoint_follows_its_pretrained_cfg(mode, scaled, photos, tmp_path):
+    kernel, table = torch.randn(8, 3, 16, 16) / 30, torch.randn(1, 17, 8)
+    (tmp_path / "timm").mkdir()
+    save_file({"patch_embed.proj.weight": kernel, "pos_embed": table}, tmp_path / "timm/model.safetensors")
+    look = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
+    given = look | {"input_size": [3, 64, 64], "interpolation": "bicubic", "crop_pct": 0.8, "crop_mode": mode}
+    (tmp_path / "timm/config.json").write_text(
+        json.dumps({"architecture": "vit_tiny_patch16_64", "pretrained_cfg": given})
+    )
+    steps = [v2.Resize(scaled, Image.BICUBIC), v2.CenterCrop(64), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    values = v2.Compose([*steps, v2.Normalize(**look)])(Image.open(photos / "wide.png"))
+    (item,) = built(photos / "wide.png", tmp_path / "out", weights=tmp_path / "timm")[0].media
+    assert relative_error(item.tokens, torch.conv2d(values, kernel, stride=16).flatten(1).T + table[0, 1:]) < 5e-3
 
 
 def test_jpegs_through_the_whole_path(tmp_path):

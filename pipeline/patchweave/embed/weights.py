@@ -85,14 +85,6 @@ def read_embedding(reference: str, patching: Patching) -> Embedding:
     return Embedding(matrix, np.zeros(width, np.float32) if bias is None else bias, positions, interpolation)
 
 
-def native_sizes(path: str) -> dict[str, int]:
-    """Work out the patch and image size of a lone .safetensors file, under the keys of config.json."""
-    kernel, _, table, _ = _read_tensors(WeightFiles(path))
-    if kernel.ndim != 4 or table is None:
-        return {}
-    return {"patch_size": kernel.shape[-1], "image_size": kernel.shape[-1] * math.isqrt(table.size // len(kernel))}
-
-
 def _channels_last(kernel: Floats, patching: Patching, order: str | None = None) -> Floats:
     """Reorder a kernel as a matrix for channels-last patches, which is how pixels are decoded."""
     if (order or patching.order) == "channels-first":

@@ -41,9 +41,6 @@ def has_file(reference: str, name: str) -> bool:
     return name in _ask(reference, name, lambda: _file_names(repository, commit))
 
 
-find_optional = find_file
-
-
 def require_file(reference: str, name: str) -> Path:
     """Return the file that `reference` itself names, or else its file `name`."""
     local = _local(reference)
