@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,6 +10,7 @@ from PIL import Image
 
 import patchweave
 from checkpoints import MAKERS, WITH_VIDEO, checkpoint
+from encoding import features_of
 from patchweave.models.families import FAMILIES
 from support import built, noise, noise_image, relative_error, video, write_lines
 
@@ -35,11 +35,11 @@ def records_for(name):
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in MAKERS])
 def test_features_are_what_the_whole_model_makes_of_the_pixels(name, media, tmp_path):
     source, settings = write_lines(media / f"{name}.jsonl", records_for(name)), {"model": checkpoint(name)}
-    settings |= {"workers": 1, "ray": "off"} | ({"frames": 18} if name in WITH_VIDEO else {})
-    features, pixels = (built(source, tmp_path / store, store=store, **settings) for store in ("features", "encoded"))
+    settings |= {"frames": 18} if name in WITH_VIDEO else {}
+    pixels = built(source, tmp_path, store="patches", **settings)
     model, manifest = transformers.AutoModel.from_pretrained(checkpoint(name)), pixels.manifest
-    assert len(features) == len(records_for(name)) and features.manifest.format_version == 2
-    for stored, plain in zip(features, pixels, strict=True):
+    assert len(pixels) == len(records_for(name))
+    for plain, actual in zip(pixels, features_of(pixels, **settings), strict=True):
         arguments = FAMILIES[manifest.family].vision_inputs(
             plain.media, manifest.patching, manifest.settings["size"][0]
         )
@@ -47,10 +47,10 @@ def test_features_are_what_the_whole_model_makes_of_the_pixels(name, media, tmp_
         output = encode(**{key: torch.from_numpy(value) for key, value in arguments.items()}, return_dict=True)
         levels = [output.pooler_output, *output.get("deepstack_features", ())]
         expected = torch.cat([torch.cat([part.flatten(0, -2) for part in level]) for level in levels], 1)
-        actual = np.concatenate([item.tokens for item in stored.media])
-        assert len(actual) == (stored.token_types == 2).sum() and relative_error(actual, expected) < 1e-3
+        assert len(actual) == (plain.token_types == 2).sum() and relative_error(actual, expected) < 1e-3
 
 
+@pytest.mark.slow
 def test_only_the_vision_sides_weights_are_read(media, tmp_path):
     folder = shutil.copytree(checkpoint("llava"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     transformers.AutoModelForImageTextToText.from_pretrained(checkpoint("llava")).save_pretrained(

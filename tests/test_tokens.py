@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torchvision.transforms import v2
 
 import patchweave
+from encoding import features_of
 from patchweave.embed import projector
 from patchweave.embed.patches import patchify
 from patchweave.embed.weights import read_embedding
@@ -170,19 +171,14 @@ def test_features_are_the_encoders_output(family, layer, tmp_path):
     name, model, processor = reference(family, tmp_path)
     noise(tmp_path / "in/photo.png", (300, 200))
     video(tmp_path / "in/clip.mp4", 20)
-    features = built(
-        tmp_path / "in", tmp_path / "features", weights=name, store="features", feature_layer=layer, workers=1
-    )
-    for sample, plain in zip(
-        features, built(tmp_path / "in", tmp_path / "patches", weights=name, store="patches"), strict=True
-    ):
+    patches = built(tmp_path / "in", tmp_path / "patches", weights=name, store="patches")
+    for plain, features in zip(patches, features_of(patches, weights=name, feature_layer=layer), strict=True):
         values = processor(list(plain.media[0].pixels()), do_resize=False, do_center_crop=False, return_tensors="pt")
         with torch.no_grad():
             output = model(**values, output_hidden_states=True)
-        _, rows, columns = sample.media[0].grid
+        _, rows, columns = plain.media[0].grid
         states = (output.hidden_states[layer] if layer else output.last_hidden_state)[:, -rows * columns :]
-        assert relative_error(sample.media[0].tokens, states.flatten(0, 1)) < 2e-3
-    assert not list((tmp_path / "features").glob("state/staging/*"))
+        assert relative_error(features, states.flatten(0, 1)) < 2e-3
 
 
 @pytest.mark.slow
@@ -195,6 +191,7 @@ def test_features_on_ray_equal_those_made_without_it(tmp_path):
     assert patchweave.build(tmp_path / "in/019.png", tmp_path / "one", ray="off", **settings).executor == "processes"
     many, one = (patchweave.open(tmp_path / output)["019.png"].media[0].tokens for output in ("many", "one"))
     assert relative_error(many, one) < 1e-3 and patchweave.verify(tmp_path / "many").problems == []
+    assert not list(tmp_path.glob("*/state/staging/*"))
 
 
 def test_patches_run_left_to_right_and_top_to_bottom(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,8 +28,9 @@ class Scratch:
     @contextlib.contextmanager
     def holding(self, size: int) -> Iterator[None]:
         if size > _MEMORY_BYTES:
-            path = files.staging_path(self._root)
-            self._file = os.open(path, os.O_RDWR | os.O_CREAT)
+            # On the dataset's own disk, if there is a dataset: the temporary folder may be held in memory.
+            folder = os.path.dirname(files.staging_path(self._root)) if self._root else None
+            self._file, path = tempfile.mkstemp(dir=folder)
             os.remove(path)
         try:
             yield
