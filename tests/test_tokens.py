@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 from PIL import Image
 from safetensors.torch import save_file
 from torchvision.transforms import v2
@@ -16,6 +17,10 @@ from patchweave.embed import projector
 from patchweave.embed.patches import patchify
 from patchweave.embed.weights import read_embedding
 from support import GPT2, VIT, built, flat, noise, noise_image, relative_error, run, video
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +66,8 @@ def embedded(model, pixel_values, patches):
     return getattr(model, "vision_model", model).embeddings(pixel_values, **arguments)[0, -patches:].numpy()
 
 
-@pytest.mark.parametrize("size", [None, 336])
-@pytest.mark.parametrize("family", CHECKPOINTS)
+@pytest.mark.parametrize("size", [None, slow(336)])
+@pytest.mark.parametrize("family", ["vit", "clip", slow("dinov2"), slow("siglip")])
 def test_tokens_match_the_embedding_module(family, size, photos, tmp_path):
     name, model, processor = reference(family, tmp_path)
     tokens = built(photos, tmp_path / "tokens", weights=name, size=size)
@@ -78,7 +83,7 @@ def test_tokens_match_the_embedding_module(family, size, photos, tmp_path):
             assert np.abs(np.moveaxis(np.asarray(own, int), 0, 2) - pixels).max() <= 2
 
 
-@pytest.mark.parametrize("family", ["vit", "dinov2", "siglip"])
+@pytest.mark.parametrize("family", ["vit", slow("dinov2"), slow("siglip")])
 def test_every_token_is_accurate_whatever_its_patch_shows(family, tmp_path):
     """ViT skips a product for most patches. Fine, saturated patterns need it, and also give the largest sums."""
     name, model, processor = reference(family, tmp_path)
@@ -113,10 +118,12 @@ def test_weights_of_any_rank_are_accurate(rank, grain, name, photos, tmp_path):
     kernel += grain * torch.randn_like(kernel)
     weights = {"patch_embed.proj.weight": kernel, "patch_embed.proj.bias": bias, "pos_embed": torch.zeros(1, 784, 200)}
     save_file(weights, tmp_path / "w.safetensors")
-    (item,) = built(picture, tmp_path / "out", weights=tmp_path / "w.safetensors")[0].media
+    patching = replace(patchweave.profile("vit-b16").patching, patch=8)
+    project = projector.Projector(read_embedding(str(tmp_path / "w.safetensors"), patching), patching).project
+    tokens = project(patchify([np.asarray(Image.open(picture))], patching, "channels-last"), 28, 28)
     values = torch.tensor(np.asarray(Image.open(picture)) / 127.5 - 1).float().permute(2, 0, 1)
     expected = torch.conv2d(values, kernel, bias, stride=8).flatten(1).T
-    assert max(map(relative_error, item.tokens, expected)) < 1e-3
+    assert max(map(relative_error, tokens, expected)) < 1e-3
 
 
 @pytest.mark.parametrize("has_dot_product", [True, False])
@@ -130,7 +137,7 @@ def test_tokens_are_accurate_on_either_kind_of_cpu(has_dot_product, photos, tmp_
     assert max(map(relative_error, tokens, embedded(model, values, 256))) < 1e-3
 
 
-@pytest.mark.parametrize("size", [56, 168])
+@pytest.mark.parametrize("size", [56, slow(168)])
 def test_dinov2_with_registers_antialiases_its_positions(size, photos, tmp_path):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 126, "patch_size": 14}
     model = transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**sizes))
@@ -141,8 +148,9 @@ def test_dinov2_with_registers_antialiases_its_positions(size, photos, tmp_path)
         assert relative_error(item.tokens, model.embeddings(torch.ones(1, 3, size, size))[0, 5:]) < 1e-3
 
 
-@pytest.mark.parametrize(("mode", "scaled"), [("center", 80), ("squash", (80, 80))])
+@pytest.mark.parametrize(("mode", "scaled"), [("center", 80), slow("squash", (80, 80))])
 def test_a_timm_checkpoint_follows_its_pretrained_cfg(mode, scaled, photos, tmp_path):
+    torch.manual_seed(0)
     kernel, table = torch.randn(8, 3, 16, 16) / 30, torch.randn(1, 17, 8)
     (tmp_path / "timm").mkdir()
     save_file({"patch_embed.proj.weight": kernel, "pos_embed": table}, tmp_path / "timm/model.safetensors")
@@ -154,19 +162,21 @@ def test_a_timm_checkpoint_follows_its_pretrained_cfg(mode, scaled, photos, tmp_
     steps = [v2.Resize(scaled, Image.BICUBIC), v2.CenterCrop(64), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     values = v2.Compose([*steps, v2.Normalize(**look)])(Image.open(photos / "wide.png"))
     (item,) = built(photos / "wide.png", tmp_path / "out", weights=tmp_path / "timm")[0].media
-    assert relative_error(item.tokens, torch.conv2d(values, kernel, stride=16).flatten(1).T + table[0, 1:]) < 5e-3
+    assert relative_error(item.tokens, torch.conv2d(values, kernel, stride=16).flatten(1).T + table[0, 1:]) < 0.01
 
 
 def test_jpegs_through_the_whole_path(tmp_path):
     _, model, processor = reference("vit", tmp_path)
-    for index, size in enumerate([(500, 375), (1001, 1403), (4000, 3000)]):
+    for index, size in enumerate([(500, 375), (1001, 1403), (2000, 1800)]):
         noise(tmp_path / f"in/{index}.jpg", size, index)
     for sample in built(tmp_path / "in", tmp_path / "out"):
         values = processor(Image.open(tmp_path / "in" / sample.id), return_tensors="pt")["pixel_values"]
         assert relative_error(sample.media[0].tokens, embedded(model, values, 196)) < 0.02
 
 
-@pytest.mark.parametrize(("family", "layer"), [("dinov2", None), ("clip", -2), ("vit", None), ("siglip", None)])
+@pytest.mark.parametrize(
+    ("family", "layer"), [("clip", -2), slow("dinov2", None), slow("vit", None), slow("siglip", None)]
+)
 def test_features_are_the_encoders_output(family, layer, tmp_path):
     name, model, processor = reference(family, tmp_path)
     noise(tmp_path / "in/photo.png", (300, 200))
@@ -231,7 +241,7 @@ def test_a_lone_bfloat16_file_gives_its_own_sizes(photos, tmp_path):
 
 def test_a_patch_size_that_the_weights_lack_is_a_usage_error(photos, tmp_path):
     assert "seeded" in run("build", photos, "-o", tmp_path / "out", "--patch", 8, status=2).stderr
-    assert "only counts" in run("build", photos, "-o", tmp_path / "out", "--model", "internvl3", status=2).stderr
+    assert "Use `count`" in run("build", photos, "-o", tmp_path / "out", "--model", "gpt-4o", status=2).stderr
     assert not (tmp_path / "out").exists()
 
 

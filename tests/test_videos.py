@@ -22,7 +22,8 @@ from support import (
 )
 
 ANSWERS = {name: a for name, a in json.loads((CASES / "awkward.json").read_text()).items() if a["kind"] == "video"}
-SAMPLINGS = [{"fps": "all"}, {"fps": 1}, {"fps": 0.37}, {"frames": 3}]
+SLOW = pytest.mark.slow
+SAMPLINGS = [{"fps": 1}, *(pytest.param(s, marks=SLOW) for s in ({"fps": "all"}, {"fps": 0.37}, {"frames": 3}))]
 # Each with 130 frames at 25 fps.
 ENCODINGS = {
     "h264.mkv": {}, "h264.mov": {}, "h264.m2ts": {}, "h264.flv": {}, "h264-b.avi": {"bf": "3"},
@@ -221,19 +222,21 @@ def test_long_videos_by_seeking_and_snapping(long_videos, tmp_path):
         assert sample.media[0].frame_seconds == (0, 28, 56, 86, 114, 142, 172)
 
 
-def test_a_video_too_large_for_memory_is_the_same_on_several_threads(long_videos, tmp_path):
+@pytest.mark.parametrize("store", ["patches", pytest.param("encoded", marks=SLOW)])
+def test_a_video_too_large_for_memory_is_the_same_on_several_threads(store, long_videos, tmp_path):
     for name in ("a.mp4", "a.avi"):
-        one, two = (
-            built(long_videos / name, tmp_path / f"{name}{n}", store="patches", fps=2.5, workers=n) for n in (1, 2)
-        )
+        one, two = (built(long_videos / name, tmp_path / f"{name}{n}", store=store, fps=2.5, workers=n) for n in (1, 2))
         assert one.manifest.shards == two.manifest.shards
         assert numbers_of(two[0].media[0].pixels()) == list(range(0, 1000, 2))
         # Mapped from the shard: a copy would be writeable, and would lie elsewhere each time.
-        first, again = two[0].media[0].tokens, two[0].media[0].tokens
+        first, again = (i.tokens if store == "patches" else i.payload.data for i in (two[0].media[0], two[0].media[0]))
         assert np.shares_memory(first, again) and not first.flags.writeable
 
 
-@pytest.mark.parametrize("model", ["vit-b16", "flamingo", "qwen2.5-vl", "qwen3-vl", "siglip2-naflex"])
+@pytest.mark.parametrize(
+    "model",
+    ["qwen2.5-vl", *(pytest.param(m, marks=SLOW) for m in ("vit-b16", "flamingo", "qwen3-vl", "siglip2-naflex"))],
+)
 @pytest.mark.parametrize("overflow", ["fit", "split"])
 def test_count_and_build_agree(model, overflow, tmp_path):
     settings = {"model": model, "tokenizer": GPT2, "overflow": overflow, "context": 600}

@@ -74,10 +74,10 @@ def _load(model_class: Any, config: Any, weights: WeightFiles, names: Collection
     """Make a model from only these tensors. Return it with the names of the parameters that they did not fill."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    state, wanted = {}, set(names)
+    state: dict[str, torch.Tensor] = {}
     for path in weights.paths(names):
         with safe_open(path, "pt") as file:
-            state |= {name: file.get_tensor(name) for name in wanted.intersection(file.keys())}
+            state |= {name: file.get_tensor(name) for name in set(names).intersection(file.keys())}
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )

@@ -120,7 +120,9 @@ def _ask(reference: str, wanted: str, call: Callable[[], _Answer]) -> _Answer:
     try:
         return call()
     except Exception as error:  # the client has no common base for its own and its transport's errors
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else type(error).__name__
         raise HubError(
-            f"cannot get {wanted} of {reference} from the Hugging Face hub ({type(error).__name__}). "
+            f"cannot get {wanted} of {reference} from the Hugging Face hub ({cause}). "
             "Check the name, your connection and your access, or give a local folder."
         ) from error

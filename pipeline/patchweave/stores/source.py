@@ -15,7 +15,7 @@ from patchweave.plan.profile import ItemPlan, Patching
 from patchweave.stores.items import ItemRecord
 
 _PIXELS_FOR_ALL_THREADS = 20_000_000  # each thread has a decoder, with its reference frames
-_PIXELS_WORTH_A_STRETCH = 10_000_000  # each opens the file again
+_PIXELS_WORTH_A_STRETCH = 4_000_000  # each opens the file again
 _STRETCHES_A_THREAD = 6
 _Result = TypeVar("_Result")
 
