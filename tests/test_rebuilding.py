@@ -118,7 +118,7 @@ def test_a_sample_stays_when_its_caption_or_picture_goes_or_breaks(photos, out):
     assert build(sources, out, prune=True).vanished == 0
     assert held(out) == {n: v for n, v in before.items() if n not in ("1.png", "4.png")} | {
         "0.png": ("", 0),
-        "page": ("a b", 5),
+        "page": ("ab", 5),
     }
 
 

@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from patchweave.errors import DatasetError, PatchweaveError, StorageError, UsageError
+from patchweave.errors import DatasetError, PatchweaveError, SampleError, StorageError, UsageError
 from patchweave.loading import display
 from patchweave.version import __version__
 
 if TYPE_CHECKING:
     from patchweave.api import build, count, open, profile, verify, write_report
+    from patchweave.build.processor import Processor
     from patchweave.loading.dataset import Dataset
     from patchweave.loading.loader import Loader
     from patchweave.loading.mixture import Mixture
@@ -19,6 +20,8 @@ __all__ = [
     "Loader",
     "Mixture",
     "PatchweaveError",
+    "Processor",
+    "SampleError",
     "StorageError",
     "UsageError",
     "__version__",
@@ -35,7 +38,12 @@ importlib.import_module("patchweave.build")
 del globals()["build"]
 
 # Loaded on first use, so that `--help` and training jobs import only what they need.
-_CLASSES = {"Dataset": "loading.dataset", "Loader": "loading.loader", "Mixture": "loading.mixture"}
+_CLASSES = {
+    "Dataset": "loading.dataset",
+    "Loader": "loading.loader",
+    "Mixture": "loading.mixture",
+    "Processor": "build.processor",
+}
 
 
 def __getattr__(name: str) -> Any:

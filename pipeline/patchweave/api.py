@@ -13,9 +13,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from msgspec.structs import replace
-
-from patchweave.config.parsing import COMPARABLE, gather_settings, parse_settings
+from patchweave.build.paths import with_absolute_paths
+from patchweave.config.parsing import gather_one, gather_settings, parse_settings
 from patchweave.config.settings import Location, Settings
 from patchweave.errors import PatchweaveError, SourceError, UsageError
 from patchweave.executors.workers import Workers
@@ -55,9 +54,7 @@ def build(
     `sources` are paths, or any iterable of records. With `watch` it goes on until interrupted. If that is a function,
     it gets the summary of each change.
     """
-    chosen, *others = map(_with_absolute_paths, gather_settings(config, settings))
-    if others:
-        raise UsageError(f"a dataset has one value of each of {', '.join(COMPARABLE)}; only count takes several")
+    chosen = with_absolute_paths(gather_one(config, settings))
     (locations, records), root = _locations_or_records(sources), files.absolute(output)
     if watch and locations is None:
         raise UsageError("watch is for files; a stream is built as it comes, until it ends")
@@ -102,7 +99,7 @@ def count(sources: Sources, *, config: Location | None = None, **settings: Any) 
 @contextlib.contextmanager
 def counting(sources: Sources, variants: Sequence[Settings]) -> Iterator["Count"]:
     """Count the sources under each of `variants`, which differ only in what is written."""
-    (locations, records), variants = _locations_or_records(sources), list(map(_with_absolute_paths, variants))
+    (locations, records), variants = _locations_or_records(sources), list(map(with_absolute_paths, variants))
     with progress_bar() as on_progress, _workers("patchweave.build.counting", locations, variants[0]) as workers:
         from patchweave.build.counting import count_feed
         from patchweave.build.feed import Feed
@@ -157,17 +154,6 @@ def _locations_or_records(sources: Sources) -> tuple[list[str] | None, Iterable[
     if "-" in paths and len(paths) > 1:
         raise UsageError("standard input (-) must be the only source")
     return (None if "-" in paths else list(map(files.absolute, paths))), None
-
-
-def _with_absolute_paths(settings: Settings) -> Settings:
-    folders = tuple(map(files.absolute, settings.sources.media))
-    for folder in folders:
-        if not (entry := files.stat(folder)):
-            raise UsageError(f"the media folder {folder} does not exist")
-        if not entry.is_folder:
-            raise UsageError(f"--media takes a folder, and {folder} is a file; unpack it, and name the folder")
-    job = replace(settings.job, reuse=settings.job.reuse and files.absolute(settings.job.reuse))
-    return replace(settings, sources=replace(settings.sources, media=folders), job=job)
 
 
 def _workers(task_module: str, sources: Sequence[str] | None, settings: Settings) -> Workers:

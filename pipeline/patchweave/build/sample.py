@@ -29,6 +29,17 @@ class Items(Protocol):
     def add(self, media: Media, record: ItemRecord, payload: Payload) -> int: ...
 
 
+class CollectedItems(list[tuple[ItemRecord, Payload]]):
+    """Keeps a sample's items in memory."""
+
+    def find(self, media: Media, record: ItemRecord) -> None:
+        return None
+
+    def add(self, media: Media, record: ItemRecord, payload: Payload) -> int:
+        self.append((record, Payload(payload.data.copy(), payload.piece_ends)))
+        return len(self) - 1
+
+
 @dataclass(frozen=True, slots=True)
 class BuiltSample:
     budget: BudgetRow

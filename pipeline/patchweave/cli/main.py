@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -16,15 +17,30 @@ from patchweave.report.words import inert
 from patchweave.version import __version__
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+def _examples(*commands: str) -> str:
+    return "\n  patchweave ".join(("\b\nExamples:", *commands))
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog=_examples("demo", "count clips/ --model qwen3-vl", "build photos/ -o dataset/"),
+)
 @click.version_option(__version__, prog_name="patchweave")
 def patchweave() -> None:
     """Images, videos and text to training data for vision-language models."""
 
 
-@patchweave.command()
+def _command(*examples: str) -> Callable[[Callable[..., Any]], click.Command]:
+    return patchweave.command(epilog=_examples(*examples))
+
+
+@_command(
+    "build photos/ clips/ -o dataset/",
+    "build chats.jsonl -o dataset/ --model HuggingFaceTB/SmolVLM-256M-Instruct",
+    "build - -o dataset/ --media photos/ < captions.jsonl",
+)
 @click.argument("sources", nargs=-1, required=True)
-@click.option("-o", "--output", required=True, metavar="OUT", help="Dataset folder or s3:// address.")
+@click.option("-o", "--output", required=True, metavar="OUT", help="Dataset folder, or address in an object store.")
 @click.option("--watch", is_flag=True, help="Keep building as files land, until stopped.")
 @flags.settings(building=True)
 def build(
@@ -32,14 +48,18 @@ def build(
 ) -> None:
     """Build a dataset. Run it again to resume, or to add new inputs.
 
-    A source is a file, folder, glob, manifest, tar or s3:// address.
+    A source is a file, folder, glob, manifest, tar or object store's address, or - for JSON Lines on stdin.
     """
     from patchweave.cli.building import build_command
 
     build_command(sources, output, config, as_json, watch, settings)
 
 
-@patchweave.command()
+@_command(
+    "count clips/ --model qwen3-vl --context 128k",
+    "count clips/ --model qwen2.5-vl --fps 0.5 --fps 2 --size 448 --size 768",
+    "count --resolution 1920x1080 --duration 2h --model gemini",
+)
 @click.argument("sources", nargs=-1)
 @click.option("-o", "--output", metavar="FILE", help="Write the budget as .parquet, .csv or .jsonl.")
 @click.option("--resolution", metavar="WxH", help="Count an imagined picture of this size, in place of sources.")
@@ -52,11 +72,9 @@ def count(sources: tuple[str, ...], **arguments: Any) -> None:
     count_command(sources, **arguments)
 
 
-@patchweave.command(
-    epilog="""\b
-Examples:
-  patchweave check chats.jsonl --model HuggingFaceTB/SmolVLM-256M-Instruct
-  patchweave check chats.jsonl --model my-checkpoint/ --size 1024 --samples 32"""
+@_command(
+    "check chats.jsonl --model HuggingFaceTB/SmolVLM-256M-Instruct",
+    "check chats.jsonl --model my-checkpoint/ --size 1024 --samples 32",
 )
 @click.argument("sources", nargs=-1, required=True)
 @click.option("--samples", default=8, show_default=True, type=click.IntRange(1), help="How many to draw at random.")
@@ -68,12 +86,7 @@ def check(sources: tuple[str, ...], samples: int, config: str | None, as_json: b
     check_command(sources, samples, config, as_json, settings)
 
 
-@patchweave.command(
-    epilog="""\b
-Examples:
-  patchweave models
-  patchweave models --json"""
-)
+@_command("models", "models --json")
 @flags.as_json
 def models(as_json: bool) -> None:
     """List the checkpoint families and the profiles."""
@@ -82,7 +95,7 @@ def models(as_json: bool) -> None:
     models_command(as_json)
 
 
-@patchweave.command()
+@_command("show dataset/", "show dataset/ photos/dog.jpg")
 @click.argument("dataset")
 @click.argument("sample_id", metavar="[ID]", required=False)
 @flags.as_json
@@ -93,7 +106,7 @@ def show(dataset: str, sample_id: str | None, as_json: bool) -> None:
     show_command(dataset, sample_id, as_json)
 
 
-@patchweave.command()
+@_command("verify dataset/", "verify s3://bucket/dataset --json")
 @click.argument("dataset")
 @flags.as_json
 def verify(dataset: str, as_json: bool) -> None:
@@ -103,7 +116,7 @@ def verify(dataset: str, as_json: bool) -> None:
     verify_command(dataset, as_json)
 
 
-@patchweave.command()
+@_command("report dataset/ -o report.html", "report budget.parquet -o budget.html")
 @click.argument("source", metavar="OUT_OR_BUDGET")
 @click.option("-o", "--output", default="report.html", metavar="FILE", show_default=True)
 @click.option("--id", "ids", multiple=True, metavar="ID", help="Also show this sample; repeatable.")
@@ -117,7 +130,7 @@ def report(source: str, output: str, **selection: Any) -> None:
     click.echo(f"Wrote {inert(output)}")
 
 
-@patchweave.command()
+@_command("demo", "demo my-demo/ --weights seeded")
 @click.argument("folder", metavar="[DIR]", default="patchweave-demo")
 @click.option("-o", "--output", metavar="OUT", help="Where the dataset goes.  [DIR/dataset]")
 @click.option("--weights", metavar="NAME", help="Hub name, folder, or seeded.")

@@ -50,6 +50,14 @@ def gather_settings(config: Location | None, given: Mapping[str, Any]) -> list[S
     return list(dict.fromkeys(parse_settings(values | dict(zip(several, one, strict=True))) for one in choices))
 
 
+def gather_one(config: Location | None, given: Mapping[str, Any]) -> Settings:
+    """Do as `gather_settings`, for the commands that take one value of each setting."""
+    settings, *others = gather_settings(config, given)
+    if others:
+        raise UsageError(f"a dataset has one value of each of {', '.join(COMPARABLE)}; only count takes several")
+    return settings
+
+
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Check settings by name and sort them into their records. None stands for a value that was not given."""
     records: dict[str, dict[str, Any]] = {group: {} for group in Settings.__struct_fields__}
