@@ -10,6 +10,8 @@ import tarfile
 import threading
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -145,6 +147,7 @@ def test_a_pause_flushes_what_has_come(media, tmp_path):
         assert "Built 2 samples" in process.communicate()[0]
 
 
+@pytest.mark.slow
 def test_a_stream_is_read_only_a_little_ahead_and_resumes_after_its_own_error(tmp_path):
     ahead = []
 
@@ -173,19 +176,19 @@ def test_tars_are_built_while_they_are_listed_with_the_bytes_of_a_resumed_build(
     picture = flat(tmp_path / "a.png", "red", (8, 8)).read_bytes()
     for number in range(16):
         with tarfile.open(tmp_path / f"{number:02}.tar", "w") as archive:
-            for key in range(5000):
-                member = tarfile.TarInfo(f"{key}.png")
+            for key in range(500):  # named as videos, so that they look like much work
+                member = tarfile.TarInfo(f"{key}.mp4")
                 member.size = len(picture)
                 archive.addfile(member, io.BytesIO(picture))
-    (late := tmp_path / "late.jsonl").write_text("[")  # fails the run, once listing gets that far
+    (late := tmp_path / "late.parquet").write_text("PAR1")  # fails the run, once listing gets that far
     arguments = ("build", *sorted(tmp_path.glob("*.tar")), late, "--store", "patches", "--size", 16, "--ray", "off")
     run(*arguments, "-o", tmp_path / "resumed", "--workers", 1, status=2)
     assert len(list(tmp_path.glob("resumed/state/receipts/*"))) > 5
-    late.write_text('{"image": "a.png"}')
+    pq.write_table(pa.table({"image": ["a.png"]}), late)
     for name in ("resumed", "unbroken"):
         run(*arguments, "-o", tmp_path / name)
     assert tree(tmp_path / "resumed") == tree(tmp_path / "unbroken")
-    ids = [sample.id for sample in itertools.islice(patchweave.open(tmp_path / "resumed")[::5000], 3)]
+    ids = [sample.id for sample in itertools.islice(patchweave.open(tmp_path / "resumed")[::500], 3)]
     assert ids == ["0", "0#2", "0#3"] and np.all(np.diff(patchweave.open(tmp_path / "resumed").places) == 1)
 
 
