@@ -10,8 +10,6 @@ import tarfile
 import threading
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -125,9 +123,10 @@ def test_the_processor_prompts_a_model_as_its_own_processor_does(family, media):
 def test_the_processor_serves_in_a_data_loader_and_in_ray_data(media, expected, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # stops Ray from asking who the host is
     program = f"""
-import os, patchweave, torch
+import os, patchweave
+from torch.utils.data import DataLoader
 processor, records = patchweave.Processor(media={str(media)!r}, **{SMALL!r}), {RECORDS[:1] * 3!r}
-loader = torch.utils.data.DataLoader(records, None, collate_fn=processor, num_workers=1, multiprocessing_context="spawn")
+loader = DataLoader(records, None, collate_fn=processor, num_workers=1, multiprocessing_context="spawn")
 print([sample.input_ids.tolist() for sample in loader])
 os.environ["HOME"] = {str(tmp_path)!r}
 import ray
@@ -180,13 +179,11 @@ def test_tars_are_built_while_they_are_listed_with_the_bytes_of_a_resumed_build(
                 member = tarfile.TarInfo(f"{key}.mp4")
                 member.size = len(picture)
                 archive.addfile(member, io.BytesIO(picture))
-    (late := tmp_path / "late.parquet").write_text("PAR1")  # fails the run, once listing gets that far
-    arguments = ("build", *sorted(tmp_path.glob("*.tar")), late, "--store", "patches", "--size", 16, "--ray", "off")
-    run(*arguments, "-o", tmp_path / "resumed", "--workers", 1, status=2)
-    assert len(list(tmp_path.glob("resumed/state/receipts/*"))) > 5
-    pq.write_table(pa.table({"image": ["a.png"]}), late)
+    arguments = ("build", *sorted(tmp_path.glob("*.tar")), "--store", "patches", "--size", 16, "--ray", "off")
+    with started(*arguments, "-o", tmp_path / "resumed", "--workers", 1):
+        wait_for(lambda: len(list(tmp_path.glob("resumed/state/receipts/*"))) > 5)
     for name in ("resumed", "unbroken"):
-        run(*arguments, "-o", tmp_path / name)
+        assert 0 < json.loads(run(*arguments, "-o", tmp_path / name, "--json").stdout)["processed"] <= 8000
     assert tree(tmp_path / "resumed") == tree(tmp_path / "unbroken")
     ids = [sample.id for sample in itertools.islice(patchweave.open(tmp_path / "resumed")[::500], 3)]
     assert ids == ["0", "0#2", "0#3"] and np.all(np.diff(patchweave.open(tmp_path / "resumed").places) == 1)

@@ -115,7 +115,13 @@ class Spool:
         return self._size - len(data)
 
     def read(self, spans: Rows) -> list[bytes]:
-        return [os.pread(self._file.fileno(), size, start) for start, size in spans.tolist()]
+        """Read some pickles, with one system call for each run of neighbours."""
+        pickles: list[bytes] = []
+        for run in np.split(spans, 1 + np.flatnonzero(np.diff(spans["start"]) != spans["size"][:-1])):
+            edges = [0, *itertools.accumulate(run["size"].tolist())]
+            data = os.pread(self._file.fileno(), edges[-1], int(run["start"][0]))
+            pickles += [data[start:stop] for start, stop in itertools.pairwise(edges)]
+        return pickles
 
 
 class Inputs:

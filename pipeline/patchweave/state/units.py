@@ -11,7 +11,7 @@ Seconds = NDArray[np.floating]
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.1, 3.0
 _UNITS_AHEAD = 12  # a unit is this share of what is left, so units shrink and all workers end together
-_GROUP_SECONDS, _GROUP_INPUTS = 30, 2**16  # past these, inputs that share media are parted after all
+_GROUP_SECONDS, _GROUP_INPUTS = 30, 4096  # past these, inputs that share media are parted after all
 _MOST_THREADS = 8
 
 
