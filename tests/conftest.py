@@ -32,18 +32,6 @@ def default_models():
 
 
 @pytest.fixture(scope="session")
-def ray_sized_photos(tmp_path_factory):
-    """Enough work that a build with two workers starts Ray and lasts until it is up."""
-    from support import noise
-
-    folder = tmp_path_factory.mktemp("many")
-    originals = [noise(folder / f"{index:04}.jpg", (900, 700), index) for index in range(8)]
-    for index in range(8, 6500):
-        os.link(originals[index % 8], folder / f"{index:04}.jpg")
-    return folder
-
-
-@pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """An S3 server. There is one for the whole run, since a process keeps its clients."""
     from services import s3_server

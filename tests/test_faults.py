@@ -151,7 +151,10 @@ def test_random_kills_change_no_byte(ray, build, photos, unbroken, tmp_path):
             with build(photos, output, ray) as process:
                 wait_for(lambda: workers_of(process) or process.poll() is not None)
                 while sum(kills.values()) < wanted and process.poll() is None:
-                    time.sleep(draws.uniform(0.05, 2))
+                    # Mostly once the build has moved on, so that kills reach its every stage however slow the machine.
+                    enough = len(receipts(output)) + draws.choice([0, 1, 2, 4])
+                    wait_for(lambda: len(receipts(output)) >= enough or process.poll() is not None)  # noqa: B023
+                    time.sleep(draws.uniform(0, 0.3))
                     workers = workers_of(process)
                     victim = draws.choice(workers) if workers and draws.random() < 0.6 else process
                     with contextlib.suppress(psutil.NoSuchProcess):

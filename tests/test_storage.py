@@ -4,7 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,20 @@ from patchweave.errors import PatchweaveError, StorageError, UsageError
 from patchweave.storage import files, lease, lock, objects
 from patchweave.storage.streams import open_stream
 from services import azure_server, download, upload
-from support import SMALL, SMALL_FLAGS, built, flat, noise, run, started, tree, video, wait_for, write_lines
+from support import (
+    SMALL,
+    SMALL_FLAGS,
+    built,
+    descendants,
+    flat,
+    noise,
+    run,
+    started,
+    tree,
+    video,
+    wait_for,
+    write_lines,
+)
 
 slow = pytest.mark.slow
 
@@ -179,20 +191,25 @@ def test_two_builds_racing_for_one_output_leave_one_sound_dataset(root, tmp_path
 
 
 @slow
-def test_a_paused_build_whose_lock_is_taken_over_publishes_nothing(store, tmp_path, monkeypatch):
+def test_a_paused_build_whose_lock_is_taken_over_changes_nothing(store, tmp_path, monkeypatch):
     root = "s3://bucket/paused"
     for index in range(30):
         noise(tmp_path / f"first/{index}.png", (40, 30), index)
     with started("build", tmp_path / "first", "-o", root, *SMALL_FLAGS, "--shard-samples", 1) as first:
         wait_for(lambda: files.list_names(f"{root}/samples"))
-        first.send_signal(signal.SIGSTOP)
+        family = [first, *descendants(first)]  # as when a machine sleeps
+        for process in family:
+            process.suspend()
         monkeypatch.setattr(lease, "LEASE_SECONDS", 3)
         time.sleep(4)
         patchweave.build(flat(tmp_path / "second.png", "red"), root, **SMALL)
-        published = files.read_bytes(f"{root}/dataset.json")
-        first.send_signal(signal.SIGCONT)
+        published = tree(download(store, "paused", tmp_path / "before"))
+        for process in family[:0:-1]:
+            process.resume()
+        time.sleep(1)  # for the workers to finish their units
+        first.resume()
         assert "lost its lock" in first.communicate(timeout=120)[1] and first.returncode == 1
-    assert files.read_bytes(f"{root}/dataset.json") == published and patchweave.verify(root).problems == []
+    assert tree(download(store, "paused", tmp_path / "after")) == published and patchweave.verify(root).problems == []
 
 
 @slow

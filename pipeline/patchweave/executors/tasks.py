@@ -15,6 +15,7 @@ from typing import Any
 
 from patchweave import watchdog
 from patchweave.errors import PatchweaveError
+from patchweave.storage import claims
 
 # One core for each worker, and nothing phones home.
 WORKER_ENVIRONMENT = {
@@ -54,6 +55,7 @@ class Call:
     stall_seconds: float
     wants_gpu: bool
     needs_diagnosis: bool  # if the worker dies, the position and exit status must be reported
+    locks: tuple[claims.Claim, ...]  # the driver's, without which the worker may not write to its output
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,7 @@ _jobs: dict[str, Any] = {}
 def execute(call: Call, trail: int | None = None) -> bytes:
     """Run a call in this process. `trail` is the descriptor on which the watchdog leaves its position."""
     watchdog.install(call.stall_seconds, trail)
+    claims.held[:] = call.locks
     try:
         if call.job_id not in _jobs:
             _jobs.clear()

@@ -21,6 +21,7 @@ from patchweave.executors.processes import ProcessExecutor
 from patchweave.executors.ray_executor import RayExecutor
 from patchweave.executors.retries import task_to_retry
 from patchweave.executors.tasks import Call, Death, Outcome, Task
+from patchweave.storage import claims
 
 _RAY_WORTH_SECONDS = 60
 _TASKS_FOR_AN_EMPTY_CLUSTER = 64
@@ -120,7 +121,8 @@ class Workers:
 
         def submit(attempt: _Attempt) -> None:
             task, needs_diagnosis = attempt.task, bool(attempt.deaths and attempt.task.blame)
-            call = Call(pickle.dumps(task), *attempt.job, self._stall_seconds, task.wants_gpu, needs_diagnosis)
+            data, locks = pickle.dumps(task), tuple(claims.held)
+            call = Call(data, *attempt.job, self._stall_seconds, task.wants_gpu, needs_diagnosis, locks)
             running[future := self._executor.submit(call)] = attempt
             future.add_done_callback(ended.put)
 

@@ -44,6 +44,12 @@ def _objects() -> ModuleType:
     return objects
 
 
+def _fence() -> ModuleType:
+    from patchweave.storage import fence
+
+    return fence
+
+
 def stat(location: str) -> Entry | None:
     """Describe what is at a location, or return None if nothing is."""
     try:
@@ -131,7 +137,7 @@ def publish(staged: str, location: str) -> None:
 def place(staged: str, location: str) -> None:
     """Move a staged file into place in one step. It survives a power cut only after `make_durable`."""
     if is_remote(location):
-        _objects().write(location, Path(staged))
+        _fence().write(location, Path(staged))
         os.remove(staged)
     else:
         move(staged, location)
@@ -147,7 +153,7 @@ def make_durable(location: str) -> None:
 
 def write_bytes(root: str, name: str, data: bytes) -> None:
     if is_remote(root):
-        _objects().write(f"{root}/{name}", data)
+        _fence().write(f"{root}/{name}", data)
         return
     with writing_to(root):
         staged = staging_path(root)
@@ -173,7 +179,7 @@ def replacing(location: str) -> Iterator[str]:
 
 def move(location: str, target: str) -> None:
     if is_remote(location):
-        _objects().move(location, target)
+        _fence().move(location, target)
     else:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(location, target)
@@ -181,7 +187,7 @@ def move(location: str, target: str) -> None:
 
 def remove(location: str) -> None:
     if is_remote(location):
-        _objects().remove(location)
+        _fence().remove(location)
     else:
         with contextlib.suppress(FileNotFoundError):
             os.remove(location)
