@@ -241,7 +241,7 @@ def test_a_lone_bfloat16_file_gives_its_own_sizes(photos, tmp_path):
 
 def test_a_patch_size_that_the_weights_lack_is_a_usage_error(photos, tmp_path):
     assert "seeded" in run("build", photos, "-o", tmp_path / "out", "--patch", 8, status=2).stderr
-    assert "Use `count`" in run("build", photos, "-o", tmp_path / "out", "--model", "gpt-4o", status=2).stderr
+    assert "Use `count`" in run("build", photos, "-o", tmp_path / "out", "--model", "openai", status=2).stderr
     assert not (tmp_path / "out").exists()
 
 
