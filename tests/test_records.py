@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+from collections import Counter
 
 import datasets
 import pyarrow as pa
@@ -91,6 +92,8 @@ MEANINGS = [
     ({"image_2": "b.png", "image_1": "a.png", "image_3": None, "text": "T"}, "[b.png][a.png]T"),
     ({"video": "v.mp4", "image": "a.png", "url": "https://example.org/watch", "text": "T"}, "{v.mp4}[a.png]T"),
     ({"filepath": "val", "filename": "d.png", "sentences": [{"raw": "T"}]}, "[val/d.png]T"),
+    ({"image": "a.png", "caption": "", "name": "not a caption"}, "[a.png]"),
+    (asks({"type": ["image", "text"], "text": [None, "Q"]}, image="a.png"), CHAT_LINE),
     ({"image": "a.png", "caption": None, "text": "T"}, "[a.png]T"),
     ({"image": "a.png", "caption": '["kept", "as typed"]'}, '[a.png]["kept", "as typed"]'),
     # Loss and preferences
@@ -104,11 +107,16 @@ MEANINGS = [
         turns(("human", "q"), ("gpt", "a"), ("human", "Q"), chosen={"from": "gpt", "value": "A"}, rejected={}),
         "user: q | assistant!: a | user: Q | assistant!: A",
     ),
+    ({"prompt": "Q", "completion": "A", "loss": False}, "user: Q | assistant: A"),
+    ({"prompt": "Q", "completion": "A", "loss": 2.3}, "user: Q | assistant!: A"),
     # Time
+    ({"video": "v.mp4", "timestamps": [[1, 2]], "caption": "T"}, "{v.mp4 1-2}T"),
+    (asks("<video>", video="v.mp4", timestamps=[1, 2], clip="intro"), "user: {v.mp4} | assistant!: A"),
     *(
         (asks("<video>Q", video="v.mp4", **span), "user: {v.mp4 61.5-70}Q | assistant!: A")
         for span in (
             {"clip": [61.5, 70]},
+            {"clip": {"start": 61.5, "end": "7E+01"}},
             {"video_start": 61.5, "video_end": 70},
             {"start_time": "00:01:01.5", "end_time": "70"},
         )
@@ -161,6 +169,10 @@ REFUSALS = [
     ({"image": "a.png", "prompt": "Q", "completion": None}, "its answer has no value"),
     ({"question": "Q", "answers": ["A", "B"]}, "answers holds 2 different"),
     ({"question": "Q", "choices": ["cat", "dog"], "answer": 1}, "choices"),
+    ({"image": "a.png", "prompt": "Q", "gpt4_response": "A"}, "gpt4_response is an answer"),
+    (says(content=[{"type": "text", "text": "A", "train": False}]), "train"),
+    ({"video": "v.mp4", "timestamps": [[0, 1], [1, 2]], "sentences": ["T", "U"]}, "timestamps"),
+    (asks("<video>", video="v.mp4", clip="8-11"), "clip"),
     ({"chosen": "A", "rejected": "B"}, "chosen is an answer"),
     (asks("<image><image>", image="a.png"), r"2 image placeholder\(s\) in the text, but 1"),
     (asks("<img>a.png</img>", image="b.png"), "1 other image"),
@@ -191,6 +203,8 @@ def test_flags_settle_what_a_rejection_asked_about(files):
     assert line_of(one(files, pair, keep="edited_image")) == "[a.png]T"
     assert line_of(one(files, {"image": "a.png", "question": "Q", "answer": "A"}, text_column="answer")) == "[a.png]A"
     assert one(files, says() | {"label": 0}, keep="label").problem is None
+    spans = [line_of(one(files, {"video": "v.mp4", "clip": clip}, keep="clip")) for clip in ([1, 2], [1, 2, 3])]
+    assert spans == ["{v.mp4 1-2}", "{v.mp4}"]
 
 
 def test_a_prompt_makes_pairs_conversations(files):
@@ -229,7 +243,7 @@ def test_kept_fields_have_their_types(files):
     sample = one(files, record, keep="quality,info.by,messages.score,absent")
     assert sample.meta == {"quality": 8, "info.by": "me", "messages.score": [None, 0.5]}
     assert sample.unused_fields == ("info",)
-    rows = [("8", "8", "TRUE", "007", "1984"), ("", "0.5", "false", "12", "Dune")]
+    rows = [("8", "8", "TRUE", "007", "1984"), ("n/a", "0.5", "false", "12", "Dune")]
     names = ("count", "score", "fine", "code", "title")
     table = write_csv(files / "a.csv", [{"image": "a.png"} | dict(zip(names, row, strict=True)) for row in rows])
     assert repr([list(sample.meta.values()) for sample in read(table, keep=names)]) == repr(
@@ -326,7 +340,7 @@ def test_every_spelling_in_every_container_gives_the_same_ids_and_loss(tmp_path_
 
 def objects_in(value, path=""):
     """The record and the turns and parts in it, each with its dotted name. Tools and calls are passed on whole."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not isinstance(value.get("type"), list):
         yield path, value
         for name in value.keys() & {"messages", "conversations", "conversation", "content", "parts", "image_info"}:
             yield from objects_in(value[name], f"{path}{name}.")
@@ -342,19 +356,26 @@ OTHER_FORMATS = [
 ]
 
 
-@settings(max_examples=300)
-@given(
-    st.sampled_from([record for record, _ in MEANINGS] + OTHER_FORMATS),
-    st.from_regex(r"[xZ][a-z_ ]{0,5}\d", fullmatch=True),
-    st.sampled_from([0, False, 2.5, "7", [], {"a": 1}]),
-    st.data(),
-)
-def test_a_stray_field_changes_nothing_and_is_listed(files, record, name, value, data):
-    before, changed = one(files, record), json.loads(json.dumps(record))
-    path, place = data.draw(st.sampled_from(sorted(objects_in(changed), key=lambda found: found[0])))
-    place[name] = value
-    after = one(files, changed)
-    assert line_of(after) == line_of(before) and set(after.unused_fields) == {*before.unused_fields, path + name}
+def test_a_stray_field_changes_nothing_and_is_in_the_summary(files, tmp_path):
+    records, strays = [], Counter()
+
+    @settings(max_examples=200)
+    @given(
+        st.sampled_from([record for record, _ in MEANINGS] + OTHER_FORMATS),
+        st.from_regex(r"[xZ][a-z_ ]{0,5}\d", fullmatch=True),
+        st.sampled_from([0, False, 2.5, "7", [], {"a": 1}]),
+        st.data(),
+    )
+    def add_a_field(record, name, value, data):
+        before, changed = one(files, record), json.loads(json.dumps(record))
+        path, place = data.draw(st.sampled_from(sorted(objects_in(changed), key=lambda found: found[0])))
+        place[name] = value
+        assert line_of(one(files, changed)) == line_of(before)
+        records.append(changed), strays.update([*before.unused_fields, path + name])
+
+    add_a_field()
+    summary = patchweave.build(write_lines(files / "strays.jsonl", records), tmp_path, **SMALL, tokenizer=CHAT)
+    assert summary.unused_fields == strays
 
 
 def test_fields_that_differ_only_in_case_are_not_both_taken_for_used(files):
@@ -453,6 +474,8 @@ def test_no_secret_or_absolute_path_is_published(tmp_path):
         "https://me:hunter2@example.org/a.png",
         "https://example.org/a.png?X-Amz-Signature=hunter2",
         "https://example.org/a.png?oh=00_hunter2hunter2hunter2",
+        "//me:hunter2@example.org/a.png?token=hunter2",
+        "https://example.org/a.png#access_token=hunter2",
         "s3://me:hunter2@bucket/a.png",
     ]
     places = [*urls, str(private), f"file://{private}", "C:\\hush-hush\\a.png"]

@@ -27,7 +27,7 @@ _HEADER_SEARCH_LINES = 30
 # A kept column has the first type that fits all its cells. 007 is text, since a number would lose its zeros.
 _CELL_TYPES: dict[type, re.Pattern[str]] = {
     int: re.compile(r"-?(0|[1-9]\d{0,17})"),
-    float: re.compile(r"-?(0|[1-9]\d{0,14})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?|NaN|nan"),
+    float: re.compile(r"-?(0|[1-9]\d{0,14})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?"),
     bool: re.compile(r"(?i)true|false"),
 }
 
@@ -42,13 +42,22 @@ def _kept_types(file: Blob, settings: Settings) -> dict[str, type]:
     fitting = {name: list(_CELL_TYPES) for name in settings.dataset.keep}
     for _, row in _rows(file, settings.sources) if fitting else ():
         for name, cell in Fields(row).kept(fitting).items() if isinstance(row, dict) else ():
-            fitting[name] = [kind for kind in fitting[name] if not cell or _CELL_TYPES[kind].fullmatch(cell.strip())]
+            fitting[name] = [
+                kind for kind in fitting[name] if _is_null(cell) or _CELL_TYPES[kind].fullmatch(cell.strip())
+            ]
     return {name: kinds[0] for name, kinds in fitting.items() if kinds}
+
+
+def _is_null(cell: str | None) -> bool:
+    """Whether a cell is empty, or is how R, pandas or a spreadsheet writes a missing number."""
+    return not cell or cell.strip().lower() in ("na", "n/a", "#n/a", "nan", "null")
 
 
 def _with_types(types: dict[str, type], sample: Sample) -> Sample:
     cells = ((name, kind, cell) for name, kind in types.items() if (cell := sample.meta.get(name)))
-    typed = {name: as_flag(cell) if kind is bool else kind(cell) for name, kind, cell in cells}
+    typed = {
+        name: None if _is_null(cell) else as_flag(cell) if kind is bool else kind(cell) for name, kind, cell in cells
+    }
     return replace(sample, meta=sample.meta | typed) if typed else sample
 
 

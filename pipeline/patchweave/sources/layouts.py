@@ -41,4 +41,4 @@ def _holds_records(folder: Folder, name: str, settings: SourceSettings) -> bool:
     if (file := folder.blob(name)).problem:
         raise SourceError(f"{file.name}: {file.problem.message}")
     with open_arrow_file(file) as table:
-        return is_header(table.schema.names, settings)
+        return table.holds_files or is_header(table.schema.names, settings)

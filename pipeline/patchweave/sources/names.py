@@ -14,10 +14,12 @@ _TABLES = ("jsonl", "ndjson", "json", "csv", "tsv", "tab", "parquet", "arrow")
 _MOST_NAME_CHARACTERS = 4096
 _ABSOLUTE_PATH = re.compile(r"\s*(?:file:|[A-Za-z]:)?[/\\].*[/\\](?=[^/\\])", re.DOTALL)
 _ABSOLUTE_PATH_IN_TEXT = re.compile(r"""(?<![^\s'"(=])(?:file:|[A-Za-z]:)?[/\\][^\s'"]*[/\\]""")
-_URL = re.compile(r"\b([A-Za-z][\w+.-]{1,15}://)(?:[^\s/]*@)?([^?#\s]*)(\S*)")
+_PASSWORD = re.compile(r"(?<=://)[^\s/]*@")
+_QUERY = re.compile(r"(?:\?|#(?=[^\s#=]*=))\S*")
 # A parameter that is named like a credential, or a value that is long and random like a signature.
 _SECRET = re.compile(
-    r"(?i)[?#&;][\w.-]{0,40}(?:sig|token|key|secret|auth|cred|pass|pwd|expir|policy|hmac|hash|session|jwt)[\w.-]{0,40}="
+    r"(?i)[?#&;][\w.-]{0,40}"
+    r"(?:sig|token|key|secret|auth|cred|pass|pwd|expir|policy|hmac|hash|session|jwt|ticket|access)[\w.-]{0,40}="
     r"|[?#=](?=[\w%+/.~-]{16})[^&=\d]*\d"
 )
 
@@ -51,7 +53,9 @@ def public_name(name: str) -> str:
     name = name[:_MOST_NAME_CHARACTERS]
     if "/" in name or "\\" in name:
         folders = _ABSOLUTE_PATH.match(name)
-        name = name[folders.end() :] if folders else _URL.sub(_public_url, name)
+        name = name[folders.end() :] if folders else _PASSWORD.sub("", name)
+    if "=" in name or "?" in name:
+        name = _QUERY.sub(lambda query: "" if _SECRET.search(query[0]) else query[0], name)
     return printable(name)
 
 
@@ -67,8 +71,3 @@ def quoted(value: Any) -> str:
     if isinstance(value, int | float | None):
         return f"{value!r:.40}"
     return "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "binary data"
-
-
-def _public_url(url: re.Match[str]) -> str:
-    scheme, path, query = url.groups()
-    return scheme + path + ("" if _SECRET.search(query) else query)

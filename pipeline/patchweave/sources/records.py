@@ -63,7 +63,10 @@ def samples_from(origin: str, record: Any, locator: Locator, key: str = "", used
         name = _format_of(fields, locator)
         # A tar's pairs go by their keys, as in WebDataset.
         given = _given_id(fields, locator.settings.id_column, "" if key and name == "table" else "id")
-        samples = [_checked(with_record_span(one, fields), locator) for one in FORMATS[name].read(fields, locator)]
+        samples = [
+            _checked(with_record_span(one, fields, locator.keep), locator)
+            for one in FORMATS[name].read(fields, locator)
+        ]
         refuse_unused_media(fields, locator, lacks_media=False)
     except SampleError as error:
         sample = rejected(public_id(given or key) or origin, origin, error.rejection)

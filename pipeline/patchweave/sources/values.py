@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 NOT_TEXT = "is not UTF-8 text; save it as UTF-8, or name its encoding with --encoding (utf-16, cp1252...)"
 
-_LIST_AS_TEXT = re.compile(r"""\[\s*(?:\]|(?:["'{\[]|null|None).*["'}\]le]\s*,?\s*\])\s*""", re.DOTALL)
+_LIST_AS_TEXT = re.compile(r"""\[\s*(?:\]|(?:["'{\[]|null|None).*["'}\]le]\s*+,?\s*+\])\s*+""", re.DOTALL)
 
 
 def parse_json(text: str | bytes, what: str = "") -> Any:

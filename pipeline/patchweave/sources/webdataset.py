@@ -24,6 +24,7 @@ from patchweave.sources.values import parse_json
 from patchweave.storage.streams import open_stream
 
 _CAPTIONS = ("txt", "text", "caption")
+_TEXTS = (*_CAPTIONS, "json", "cls")
 _NOT_A_FILE = Rejection("unsupported", "it is a symbolic link or a sparse file; make the tar with --dereference")
 
 
@@ -52,7 +53,8 @@ def _samples(tar: Blob, settings: Settings) -> Iterator[Sample]:
 def _read_groups(tar: Blob, locator: Locator) -> tuple[list[tuple[str, list[_File]]], Rejection | None]:
     """Group the members by their names up to the first dot. They need not be neighbours, as `tar` does not sort."""
     groups: list[tuple[str, list[_File]]] = []
-    latest: dict[str, list[_File]] = {}
+    latest: dict[str, list[_File]] = {}  # the last group of each key
+    holders: dict[str, list[_File]] = {}  # and of each name
     files: list[_File] = []
     try:
         with open_stream(tar.location, tar.size, etag=tar.etag) as raw:
@@ -64,9 +66,9 @@ def _read_groups(tar: Blob, locator: Locator) -> tuple[list[tuple[str, list[_Fil
                 folder, slash, base = name.rpartition("/")
                 key = folder + slash + base.partition(".")[0]
                 known = latest.get(key)
-                if known is None or (known is not files and any(file.name == name for file in known)):
+                if known is None or (known is not files and holders.get(name) is known):
                     groups.append((key, known := []))
-                files = latest[key] = known
+                files = latest[key] = holders[name] = known
                 files.append(_read_member(tar, member._replace(name=name), stream, locator))
     except (tarfile.ReadError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         whole = [group for group in groups if group[1] is not files]
@@ -93,9 +95,7 @@ def _read_member(tar: Blob, member: Member, stream: IO[bytes], locator: Locator)
                 blob, problem=Rejection("limit", f"its {size:,} bytes are past max_{kind}_bytes ({limit:,})")
             )
         return _File(name, blob, size)
-    if suffix not in (*_CAPTIONS, "json", "cls") and suffix not in map(
-        plain, (*locator.keep, settings.text_column or "")
-    ):
+    if suffix not in _TEXTS and suffix not in map(plain, (*locator.keep, settings.text_column or "")):
         return _File(name, blob, size)
     if size > settings.max_record_bytes:
         return _File(name, blob, too_long("a member", settings.max_record_bytes))
@@ -129,9 +129,7 @@ def _split_at_dots(key: str, files: list[_File]) -> list[tuple[str, list[_File]]
     if stems <= {key}:
         return [(key, files)]
     owners = [_longest_stem(file.name, stems) for file in files]
-    texts = {
-        owner for owner, file in zip(owners, files, strict=True) if file.name.lower().endswith((*_CAPTIONS, "json"))
-    }
+    texts = {owner for owner, file in zip(owners, files, strict=True) if file.name.lower().endswith(_TEXTS)}
     if "" in texts or texts <= {key}:
         return [(key, files)]
     records: dict[str, list[_File]] = {}

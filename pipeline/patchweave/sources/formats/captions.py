@@ -15,9 +15,10 @@ from patchweave.sources.locate import Locator
 from patchweave.sources.names import quoted
 from patchweave.sources.values import as_list, is_list_as_text
 
-# In order of preference. Beside a tar's member, the last few are more often a file's name than its caption.
+# In order of preference.
 _CAPTIONS = ("caption", "captions", "text", "txt", "description", "prompt", "alttext", "alt", "sentence", "sentences")
-_TABLE_CAPTIONS = (*_CAPTIONS, "comment", "title", "name")
+_LAST_RESORTS = ("comment", "title", "name")  # only in a table that has none of the others
+_AN_ANSWER = re.compile(r".*(?:answer|response|completion|reply|solution|output|target|groundtruth)(?:s|text|[ab\d])?")
 _NEVER_A_CAPTION = re.compile(
     r"|.*id|key|label|class|split|status|errormessage|exif|md5|sha256|license|source|unnamed.*"
 )
@@ -60,10 +61,12 @@ def read_webvid(fields: Fields, locator: Locator) -> list[Sample]:
 
 def _captions(fields: Fields, locator: Locator) -> Sequence[str | None]:
     chosen = plain(locator.settings.text_column or "")
-    names = (chosen,) if chosen else ("txt", *_CAPTIONS) if locator.members else _TABLE_CAPTIONS
+    names: tuple[str, ...] = (chosen,) if chosen else ("txt", *_CAPTIONS) if locator.members else _CAPTIONS
+    if not (chosen or locator.members or fields.first(*names) or fields.declares(*names)):
+        names = _LAST_RESORTS
     name = next((name for name in names if fields.peek(name) not in (None, "")), "") or fields.first(*names)
-    if not chosen and (answer := fields.first(*ANSWERS)):
-        cause = f"{fields.spelling(answer)} is an answer, but there is no prompt, query or question"
+    if not chosen and (answer := fields.first(*ANSWERS) or _other_answer(fields, locator)):
+        cause = f"{fields.spelling(answer)} is an answer, but not one of a known pair such as question and answer"
         raise SampleError("record", f"{cause}; to read a caption, name it with --text-column")
     if name:
         value = fields.take(name)
@@ -77,6 +80,12 @@ def _captions(fields: Fields, locator: Locator) -> Sequence[str | None]:
     if not chosen:
         _refuse_unused_text(fields, locator)
     return [None]
+
+
+def _other_answer(fields: Fields, locator: Locator) -> str:
+    """Return a field of text that is named like an answer, such as `gpt4_response`, unless the user keeps it."""
+    named = (name for name in fields if _AN_ANSWER.fullmatch(name) and name not in map(plain, locator.keep))
+    return next((name for name in named if isinstance(fields.peek(name), str | list) and fields.peek(name)), "")
 
 
 def _entries(value: Any, what: str) -> list[Any]:

@@ -21,7 +21,7 @@ def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
     if one_or_many(fields.take("audios", "audio"), "audios"):
         raise SampleError("unsupported", "it has audio files, which are not supported")
     problem = _marked_bad(fields, locator)
-    messages = read_messages(fields)
+    messages = read_messages(fields, locator.keep)
     listed = listed_media(fields, locator)
     contents = [joined(pieces) for pieces in place_media(messages, listed, locator)]
     turns = tuple(
@@ -36,8 +36,10 @@ def read_conversation(fields: Fields, locator: Locator) -> list[Sample]:
         raise SampleError("unsupported", "<bbox> and <ref-object> are not filled from objects; write them in the text")
     tags = {match[0] for role, text in texts if role != "assistant" for match in TAG.finditer(text)}
     refuse_unused_media(fields, locator, lacks_media=bool(tags) or not media_of(sample))
+    answers = [turn.bears_loss for turn in turns if turn.role == "assistant"]
     notes = (
-        "" if any(turn.bears_loss for turn in turns) else _NO_LOSS,
+        "" if answers else _NO_LOSS,
+        "every answer is exempt from loss" if answers and not any(answers) else "",
         "of a preference pair, only the chosen answer is kept" if fields.first("chosen", *_WORSE_ANSWERS) else "",
         *(f"{tag} is kept as text, since the record lists no {tag[1:-1]} for it" for tag in sorted(tags)),
     )

@@ -2,12 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from patchweave.errors import SampleError
 from patchweave.samples import Role
-from patchweave.sources.fields import Fields
+from patchweave.sources.fields import Fields, plain
 from patchweave.sources.names import quoted
 from patchweave.sources.values import as_flag, as_list, as_text, one_or_many, parse_json
 
@@ -24,7 +25,8 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "model", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "observation", "tool_response", "function"), "tool"),
 }
-_LOSS_FLAGS = ("loss", "lossweight", "weight", "lossscale", "lossmask", "train", "training", "trainable", "masked")
+_WEIGHTS = ("loss", "lossweight", "weight")
+_LOSS_FLAGS = (*_WEIGHTS, "lossscale", "lossmask", "train", "traindetail", "training", "trainable", "masked")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _MESSAGES_AS_TEXT = re.compile(
@@ -47,10 +49,13 @@ class Message:
 def is_conversation(fields: Fields) -> bool:
     if fields.first(*MESSAGES, "chosen") or _has_pairs_as_texts(fields):
         return True
-    return bool(fields.first(*PROMPTS)) and (fields.declares(*ANSWERS) or _holds_messages(fields, "prompt"))
+    if not fields.first(*PROMPTS):
+        return False
+    lacks_its_answer = fields.declares(*ANSWERS) and not fields.first("caption", "captions")
+    return bool(fields.first(*ANSWERS)) or lacks_its_answer or _holds_messages(fields, "prompt")
 
 
-def read_messages(fields: Fields) -> list[Message]:
+def read_messages(fields: Fields, kept: Sequence[str]) -> list[Message]:
     """Return a record's messages: its system prompt, history, prompt and answer, in whichever fields it has them."""
     if name := fields.first(*MESSAGES) or ("texts" if _has_pairs_as_texts(fields) else ""):
         messages = _listed(fields, name)
@@ -60,7 +65,13 @@ def read_messages(fields: Fields) -> list[Message]:
         messages = _pair(fields)
     else:
         raise SampleError("record", f"there is no conversations, messages or prompt field among {fields.names()}")
-    return _with_system(_history(fields) + messages, fields)
+    messages = _with_system(_history(fields) + messages, fields)
+    # Beside the turns these names also hold scores, so only a zero that the user does not keep is a flag.
+    for name in _WEIGHTS:
+        if as_flag(fields.peek(name)) is False and name not in map(plain, kept):
+            fields.take(name)
+            messages = [replace(message, bears_loss=False) for message in messages]
+    return messages
 
 
 def _has_pairs_as_texts(fields: Fields) -> bool:
@@ -100,7 +111,7 @@ def _listed(fields: Fields, name: str) -> list[Message]:
             )
         else:
             messages += _with_system(_pair(turn), turn)
-            messages[-1].bears_loss &= _wants_loss(turn)
+            messages[-1].bears_loss &= wants_loss(turn)
     return messages
 
 
@@ -108,7 +119,7 @@ def _append(messages: list[Message], message: Message, follows_text: bool) -> No
     """Add a message. A call under a role of its own belongs to the assistant's turn before it, if there is one."""
     last = messages[-1] if messages else None
     if follows_text and last and last.role == "assistant" and last.bears_loss == message.bears_loss:
-        last.extras["tool_calls"] = last.extras.get("tool_calls", []) + message.extras["tool_calls"]
+        last.extras.setdefault("tool_calls", []).extend(message.extras.get("tool_calls", []))
     else:
         messages.append(message)
 
@@ -133,7 +144,7 @@ def _message(turn: Fields, number: int) -> Message:
     if role == "tool" and isinstance(content, dict):
         content = as_json(content)
     return Message(
-        role, "" if content is None else content, turn, name, role == "assistant" and _wants_loss(turn), extras
+        role, "" if content is None else content, turn, name, role == "assistant" and wants_loss(turn), extras
     )
 
 
@@ -154,7 +165,8 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call
 
 
-def _wants_loss(turn: Fields) -> bool:
+def wants_loss(turn: Fields) -> bool:
+    """Whether the loss flags of a turn or a part leave it its loss."""
     wanted = True
     for name in filter(turn.first, _LOSS_FLAGS):
         flag = as_flag(turn.take(name))

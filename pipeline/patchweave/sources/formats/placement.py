@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 from patchweave.errors import SampleError
 from patchweave.samples import Kind, Media
 from patchweave.sources.fields import Fields
-from patchweave.sources.formats.dialects import Message
+from patchweave.sources.formats.dialects import Message, wants_loss
 from patchweave.sources.formats.spans import timed
 from patchweave.sources.locate import Locator, inline_blob, kind_named_by
 from patchweave.sources.names import quoted
@@ -37,12 +37,12 @@ def place_media(messages: list[Message], listed: list[Media], locator: Locator) 
     if by_kind["video"] and not by_kind["image"] and places.count("video") < len(by_kind["video"]):
         # LLaVA-Video writes <image> for its videos too.
         turns = [[_as_video(piece, message) for piece in turn] for turn, message in zip(turns, messages, strict=True)]
-    unplaced = [item for kind in _KINDS for item in _fill(turns, messages, kind, by_kind[kind])]
+    unplaced = {item.kind for kind in _KINDS for item in _fill(turns, messages, kind, by_kind[kind])}
     if unplaced:
         first = next((turn for turn, message in zip(turns, messages, strict=True) if message.role == "user"), None)
         if first is None:
-            raise SampleError("record", f"{len(unplaced)} item(s) are listed, but there is no user turn to show them")
-        first[:0] = [item for item in listed if item.kind in {one.kind for one in unplaced}]
+            raise SampleError("record", "it lists media, but has neither a placeholder nor a user turn for it")
+        first[:0] = [item for item in listed if item.kind in unplaced]
     return cast(list[list[str | Media]], [[_as_text(piece) for piece in turn] for turn in turns])
 
 
@@ -108,10 +108,14 @@ def _match_named(turns: list[list[_Piece]], kind: Kind, items: list[Media]) -> l
 
 
 def _pieces(message: Message, locator: Locator) -> list[_Piece]:
-    content = [message.content] if not isinstance(message.content, list) else message.content
+    content = message.content
     pieces: list[_Piece] = []
-    for entry in content:
-        piece = _typed(message.fields.inside(message.name, entry), locator) if isinstance(entry, dict) else entry
+    for piece in one_or_many(content, message.name) if isinstance(content, list | dict) else [content]:
+        if isinstance(piece, dict):
+            part = message.fields.inside(message.name, piece)
+            if message.bears_loss and not wants_loss(part):
+                raise SampleError("unsupported", f"a loss flag in {part.names()} exempts only a part of a turn")
+            piece = _typed(part, locator)
         if isinstance(piece, Media | _Place):
             pieces.append(piece)
         else:
