@@ -34,7 +34,7 @@ wheels: .venv/.installed-dev
 
 # MEDIA=folder takes real photos and videos in place of drawn ones; ONLY="photos clips" runs some cases.
 # FLAGS go to benchmarks/run.py.
-benchmark: .venv/.installed .venv-peers/.installed
+benchmark: .venv/.installed-dev .venv-peers/.installed
 	$(BIN)/python benchmarks/run.py --peers-python .venv-peers/bin/python $(if $(MEDIA),--media $(MEDIA)) $(FLAGS) $(ONLY)
 
 cluster: .env
