@@ -27,9 +27,12 @@ def draw(canvases: Sequence[Canvas], source: Size, scale: Scale) -> list[Pixels]
         regions[scaling] = (*start, min(width, max(right, seen[2])), min(height, max(bottom, seen[3])))
     scaled: dict[Scaling, Pixels] = {}
     shared: dict[tuple[Size, ...], Resizable] = {}  # the picture after each series of steps
+    has_series = any(scaling.via for scaling in regions)
     for scaling, (left, top, right, bottom) in regions.items():
         steps = resize_steps(scaling, source)
-        if len(steps) == 1 and not any(other.via for other in regions):
+        if has_series and math.prod(steps[0]) > math.prod(source):  # turn it and convert its colours while it is small
+            steps = (source, *steps)
+        if len(steps) == 1 and not has_series:
             scaled[scaling] = scale(scaling.size, scaling.filter, regions[scaling])
         else:
             scaled[scaling] = _after(steps, scaling, source, scale, shared).pixels()[top:bottom, left:right]
@@ -45,10 +48,7 @@ def resize_steps(scaling: Scaling, source: Size) -> tuple[Size, ...]:
         long_side = min(max(source), scaling.size[height > width])
         refuse_thin((long_side, max(source)))
         return (long_side, height) if width > height else (width, long_side), scaling.size
-    steps = (*scaling.via, scaling.size)
-    if scaling.via and math.prod(steps[0]) > width * height:  # turn it and convert its colours while it is small
-        steps = (source, *steps)
-    return tuple(size for size, _ in itertools.groupby(steps))
+    return tuple(size for size, _ in itertools.groupby((*scaling.via, scaling.size)))
 
 
 def whole_canvas(canvases: Sequence[Canvas], source: Size) -> Canvas:
