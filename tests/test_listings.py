@@ -53,6 +53,13 @@ def test_what_overlapping_sources_both_reach_is_read_once(tmp_path):
         assert sorted(sample.key for sample in read(*order)) == ["a.png", "b.png", "c.png", "d"]
 
 
+def test_equal_metadata_files_in_a_hub_cache_each_describe_their_folder(tmp_path):
+    shared = write_lines(tmp_path / "blobs/1", [{"file_name": "0.png"}])
+    for split in ("test", "train"):
+        os.symlink(shared, flat(tmp_path / f"in/{split}/0.png", "red").with_name("metadata.jsonl"))
+    assert [sample.id for sample in read(tmp_path / "in", tmp_path / "in/*/*.jsonl")] == ["test/0.png", "train/0.png"]
+
+
 def test_a_folder_that_cannot_be_listed_is_a_rejection(tmp_path, monkeypatch):
     flat(tmp_path / "in/locked/a.png", "red")
     scan = os.scandir

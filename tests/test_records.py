@@ -78,6 +78,8 @@ MEANINGS = [
     (asks("Q", filename="a.png", url="https://example.org/page"), CHAT_LINE),
     (asks("<image>Q", images=[None, "a.png"], video={"bytes": None, "path": None}), CHAT_LINE),
     (asks([{"image": "a.png"}, {"text": "Q"}]), CHAT_LINE),
+    (asks([{"image": "a.png", "text": "Q"}]), CHAT_LINE),
+    (asks([{"type": "image", "image": "absent.png"}], images=["a.png"]), "user: [absent.png?] | assistant!: A"),
     (asks([{"type": "text", "text": "<image>Q"}], images=["a.png"]), CHAT_LINE),
     (asks([{"type": "image", "image": "old/a.png"}, "Q"], images=["a.png"]), CHAT_LINE),
     ({"messages": [ASK | {"images": ["a.png"]}, SAY]}, CHAT_LINE),

@@ -11,7 +11,7 @@ from patchweave.config.settings import Settings
 from patchweave.samples import Blob, Sample
 from patchweave.sources.arrow_files import Path, open_arrow_file, restorer, rows_of
 from patchweave.sources.fields import plain
-from patchweave.sources.listing import Found, Listing
+from patchweave.sources.listing import Listing
 from patchweave.sources.locate import locator_beside
 from patchweave.sources.records import samples_from
 
@@ -24,7 +24,7 @@ class _Stretch(NamedTuple):
     rows_before: int  # the group
 
 
-def read_arrow_table(file: Blob, settings: Settings) -> Found:
+def read_arrow_table(file: Blob, settings: Settings) -> Iterator[Listing]:
     with open_arrow_file(file) as table:
         groups, holds_files = table.groups, table.holds_files
 

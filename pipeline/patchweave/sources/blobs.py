@@ -180,14 +180,14 @@ class _Cursor:
                 raise SampleError("missing", "its table is gone")
             self._reader = self._stack.enter_context(open_arrow_file(replace(blob, size=entry.size)))
             self._file = (blob.location, blob.modified_ns)
-        if group != self._group or row < self._start:
-            self._group, self._batches, self._start, self._held = group, iter(self._reader.batches(group)), 0, ()
         try:
+            if group != self._group or row < self._start:
+                self._group, self._batches, self._start, self._held = group, iter(self._reader.batches(group)), 0, ()
             while row >= self._start + len(self._held):
                 self._start, self._held = self._start + len(self._held), next(self._batches)
             data = _follow(rows_of(self._held.slice(row - self._start, 1))[0], path)
-        except (StopIteration, LookupError, TypeError):
-            data = None
+        except (StopIteration, LookupError, TypeError, ValueError):  # Arrow's own are among these
+            self._group, data = -1, None
         if not isinstance(data, bytes) or xxhash.xxh3_64_intdigest(data) != blob.content_hash:
             raise SampleError("unreadable", _CHANGED)
         return data

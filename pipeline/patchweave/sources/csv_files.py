@@ -15,7 +15,7 @@ from patchweave.errors import SampleError, UsageError
 from patchweave.samples import Blob, Sample
 from patchweave.sources.batches import in_batches
 from patchweave.sources.fields import CsvRow, Fields
-from patchweave.sources.listing import Found, changed
+from patchweave.sources.listing import Listing, changed
 from patchweave.sources.names import kind_of
 from patchweave.sources.records import is_header
 from patchweave.sources.text_files import Record, numbered_lines, open_text, too_long
@@ -32,7 +32,7 @@ _CELL_TYPES: dict[type, re.Pattern[str]] = {
 }
 
 
-def read_csv(file: Blob, settings: Settings) -> Found:
+def read_csv(file: Blob, settings: Settings) -> Iterator[Listing]:
     with_types = functools.partial(_with_types, _kept_types(file, settings))
     return (changed(batch, with_types) for batch in in_batches(_rows(file, settings.sources), file, settings))
 

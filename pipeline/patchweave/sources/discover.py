@@ -24,7 +24,7 @@ from patchweave.sources.folder import (
     real_location,
     walk,
 )
-from patchweave.sources.layouts import companions_in, data_tables, metadata_in
+from patchweave.sources.layouts import companions_in, data_tables, is_metadata, metadata_in
 from patchweave.sources.listing import Found, Listing, changed, samples_of
 from patchweave.sources.names import is_tar, kind_of, table_suffix
 from patchweave.sources.patterns import expand_sources as expand_sources
@@ -32,7 +32,8 @@ from patchweave.sources.tables import is_read_as_tar, read_file, refuse_unknown_
 
 # The first of the sources is read here, where it takes less time than waiting for a worker.
 _DRIVER_BYTES, _DRIVER_FILES = 2**20, 4096
-_LISTING_FILES = range(32, 2049)
+_LEAST_LISTED_FILES, _MOST_LISTED_FILES = 32, 2048
+_FOLDER_FORMATS = (None, "folder", "webdataset", "table")  # with any other, a folder is one of tables
 
 
 def read_sources(sources: Sequence[str], settings: Settings, others: Counter[str]) -> Found:
@@ -47,6 +48,8 @@ def read_sources(sources: Sequence[str], settings: Settings, others: Counter[str
 
 
 class _Discovery:
+    """One pass over the sources, which remembers what it has read."""
+
     def __init__(self, settings: Settings, others: Counter[str]) -> None:
         self._settings, self._others = settings, others
         self._run = uuid.uuid4().hex
@@ -75,32 +78,35 @@ class _Discovery:
 
     def _folder(self, top: Folder) -> Found:
         wanted = self._settings.sources.format
-        described: dict[str, set[int]] = {}  # for each folder whose samples are in tables, the files that those name
+        # The folders above whose samples are in tables, each with hashes of the files that its metadata names.
+        described: dict[str, set[int]] = {}
         found_any = False
-        for folder in walk(top) if wanted in (None, "folder", "webdataset", "table") else ():
+        for folder in walk(top) if wanted in _FOLDER_FORMATS else ():
+            described = {prefix: named for prefix, named in described.items() if folder.prefix.startswith(prefix)}
             if wanted != "folder" and (name := metadata_in(folder)):
                 yield from self._metadata(folder, name, described.setdefault(folder.prefix, set()))
-            lists = [listed for prefix, listed in described.items() if folder.prefix.startswith(prefix)]
-            if not lists and wanted in (None, "table") and (tables := data_tables(folder, self._settings.sources)):
-                lists = [described.setdefault(folder.prefix, set())]
-                for home, table in tables:
-                    yield from self._table(home, table)
-            if lists and not folder.problem:
-                media = list(filter(kind_of, folder.names))
-                named = [n for n in media if any(hash(f"{folder.location}/{n}") in listed for listed in lists)]
-                self._not_yet_read(folder, named)
-                self._others["media not in the metadata" if any(lists) else "media beside the tables"] += len(
-                    media
-                ) - len(named)
+            elif wanted in (None, "table") and not described:
+                for home, name in data_tables(folder, self._settings.sources):
+                    described[folder.prefix] = set()
+                    yield from self._table(home, name)
+            found_any = found_any or bool(described) or any(kind_of(name) or is_tar(name) for name in folder.names)
+            if described and not folder.problem:
+                self._count_undescribed(folder, list(described.values()))
                 continue
             tars = [name for name in folder.names if is_tar(name) and wanted != "folder"]
             for name in tars:
                 yield from self._table(folder, name)
             skipped = {*tars, *companions_in(folder)} if tars else set()
-            found_any = found_any or bool(tars) or any(map(kind_of, folder.names))
             yield from self._files(folder, [name for name in folder.names if name not in skipped], top.real_location)
-        if not found_any and not described:
+        if not found_any:
             yield from self._folder_of_tables(top)
+
+    def _count_undescribed(self, folder: Folder, named: list[set[int]]) -> None:
+        """Count the media that no metadata names, and keep other sources from reading the rest again."""
+        media = list(filter(kind_of, folder.names))
+        read = [name for name in media if any(hash(f"{folder.location}/{name}") in hashes for hashes in named)]
+        self._not_yet_read(folder, read)
+        self._others["media not in the metadata" if any(named) else "media beside the tables"] += len(media) - len(read)
 
     def _metadata(self, folder: Folder, name: str, listed: set[int]) -> Found:
         for sample in samples_of(self._table(folder, name)):
@@ -111,7 +117,7 @@ class _Discovery:
     def _folder_of_tables(self, top: Folder) -> Found:
         """Read the tables of a folder that has no media. JSON there is as often a config, so it is left."""
         for folder in walk(top):
-            if folder.problem and self._settings.sources.format not in (None, "folder", "webdataset", "table"):
+            if folder.problem and self._settings.sources.format not in _FOLDER_FORMATS:
                 yield from self._files(folder, [], "")
             for name in folder.names:
                 suffix = table_suffix(name)
@@ -135,27 +141,24 @@ class _Discovery:
 
     def _table(self, folder: Folder, name: str) -> Found:
         """Read a table or a tar, unless another source has reached it."""
-        container = real_location(f"{folder.location}/{name}")
+        # Equal files in a hub cache are links to one, but each metadata file describes its own folder.
+        home = real_location(folder.location or "/").rstrip("/")
+        container = f"{home}/{name}" if is_metadata(name) else real_location(f"{home}/{name}")
         if container in self._read_tables:
             return
         self._read_tables.add(container)
         finish = self._finisher(container, "tar" if is_read_as_tar(name, self._settings) else "table")
-        for entry in read_file(folder.blob(name), self._settings):
-            if isinstance(entry, Sample):
-                yield finish(entry)
-                continue
-            self._bytes_left -= entry.size_bytes + entry.text_bytes
-            found = [changed(dataclasses.replace(entry, container=container), finish)]
-            yield from samples_of(found) if self._bytes_left >= 0 else found
+        for listing in read_file(folder.blob(name), self._settings):
+            self._bytes_left -= listing.size_bytes + listing.text_bytes
+            listing = changed(dataclasses.replace(listing, container=container), finish)
+            yield from listing.read() if self._bytes_left >= 0 else [listing]
 
     def _files(self, folder: Folder, names: list[str], root: str) -> Found:
         """Read the media among some of a folder's files, and count the rest."""
-        if folder.problem:
+        if folder.problem and self._not_yet_read(folder, [""]):
             name = printable(folder.prefix or f"{os.path.basename(folder.location)}/")
-            sample = rejected(name, name, Rejection("unreadable", folder.problem))
-            yield from (
-                [self._finisher(folder.real_location, "folder")(sample)] if self._not_yet_read(folder, [""]) else ()
-            )
+            finish = self._finisher(folder.real_location, "folder")
+            yield finish(rejected(name, name, Rejection("unreadable", folder.problem)))
         caption_of = caption_finder(folder.names)
         names = self._not_yet_read(folder, names)
         pairs = [(name, caption_of(name)) for name in names if kind_of(name)]
@@ -166,11 +169,11 @@ class _Discovery:
     def _pairs(self, folder: Folder, pairs: list[Pair], root: str) -> Found:
         finish = self._finisher(folder.real_location, "folder")
         self._files_left -= len(pairs)
-        for start in range(0, len(pairs), _LISTING_FILES[-1]):
-            some = pairs[start : start + _LISTING_FILES[-1]]
+        for start in range(0, len(pairs), _MOST_LISTED_FILES):
+            some = pairs[start : start + _MOST_LISTED_FILES]
             read = functools.partial(read_pairs, folder.only(some), some, root, self._settings.sources)
-            found = [changed(Listing(read, container=folder.real_location), finish)]
-            yield from found if self._files_left < 0 and len(some) in _LISTING_FILES else samples_of(found)
+            listing = changed(Listing(read, container=folder.real_location), finish)
+            yield from [listing] if self._files_left < 0 and len(some) >= _LEAST_LISTED_FILES else listing.read()
 
     def _not_yet_read(self, folder: Folder, names: list[str]) -> list[str]:
         """Return the names that no source has reached before, and remember them."""

@@ -11,7 +11,7 @@ from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, SourceError
 from patchweave.samples import Blob, Sample
 from patchweave.sources.batches import in_batches
-from patchweave.sources.listing import Found, Listing
+from patchweave.sources.listing import Listing
 from patchweave.sources.locate import locator_beside
 from patchweave.sources.records import samples_from
 from patchweave.sources.text_files import Record, numbered_lines, open_text, reading
@@ -20,7 +20,7 @@ from patchweave.sources.values import parse_record
 _RANGE_BYTES = 2**20
 
 
-def read_json_lines(file: Blob, settings: Settings) -> Found:
+def read_json_lines(file: Blob, settings: Settings) -> Iterator[Listing]:
     is_seekable = not file.name.lower().endswith((".gz", ".zip")) and settings.sources.encoding == "utf-8-sig"
     if not is_seekable or file.size <= _RANGE_BYTES:
         return in_batches(_records(file, settings), file, settings)

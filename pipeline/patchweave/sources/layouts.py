@@ -10,9 +10,13 @@ from patchweave.sources.records import is_header
 _METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 
 
+def is_metadata(name: str) -> bool:
+    return name.lower() in _METADATA_NAMES
+
+
 def metadata_in(folder: Folder) -> str | None:
     """Return the name of the table that describes a folder's media, as `datasets` lays out an image folder."""
-    return next((name for name in folder.names if name[:1] in "mM" and name.lower() in _METADATA_NAMES), None)
+    return next(filter(is_metadata, folder.names), None)
 
 
 def companions_in(folder: Folder) -> set[str]:

@@ -30,10 +30,8 @@ def samples_of(found: Iterable[Sample | Listing]) -> Iterator[Sample]:
         yield from entry.read() if isinstance(entry, Listing) else (entry,)
 
 
-def changed(entry: Sample | Listing, change: Callable[[Sample], Sample]) -> Sample | Listing:
-    """Apply a picklable function to a sample now, or to a listing's samples when they are read."""
-    if isinstance(entry, Sample):
-        return change(entry)
+def changed(entry: Listing, change: Callable[[Sample], Sample]) -> Listing:
+    """Return a listing that applies a picklable function to each of its samples."""
     return dataclasses.replace(entry, read=functools.partial(_read_changed, entry.read, change))
 
 

@@ -1,7 +1,7 @@
 """Picks the reader for a tar or a table."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from patchweave.config.settings import Settings
 from patchweave.errors import SourceError, UsageError
@@ -13,7 +13,7 @@ from patchweave.sources.csv_files import read_csv
 from patchweave.sources.fields import plain
 from patchweave.sources.json_files import json_records
 from patchweave.sources.json_lines import read_json_lines
-from patchweave.sources.listing import Found
+from patchweave.sources.listing import Listing
 from patchweave.sources.locate import locator_beside
 from patchweave.sources.names import is_tar, table_suffix
 from patchweave.sources.records import FORMATS
@@ -22,7 +22,7 @@ from patchweave.sources.values import parse_record
 from patchweave.sources.webdataset import read_tar
 
 # By extension. Any other file is text, and its first characters tell which kind.
-_READERS: dict[str | None, Callable[[Blob, Settings], Found]] = {
+_READERS: dict[str | None, Callable[[Blob, Settings], Iterator[Listing]]] = {
     "parquet": read_arrow_table,
     "arrow": read_arrow_table,
 }
@@ -38,14 +38,14 @@ def is_read_as_tar(name: str, settings: Settings) -> bool:
     return is_tar(name) or settings.sources.format == "webdataset"
 
 
-def read_file(file: Blob, settings: Settings) -> Found:
+def read_file(file: Blob, settings: Settings) -> Iterator[Listing]:
     if file.problem:
         raise SourceError(f"{file.name}: {file.problem.message}")
     read = read_tar if is_read_as_tar(file.name, settings) else _READERS.get(table_suffix(file.name), _read_text)
     return read(file, settings)
 
 
-def _read_text(file: Blob, settings: Settings) -> Found:
+def _read_text(file: Blob, settings: Settings) -> Iterator[Listing]:
     suffix, locator = table_suffix(file.name), locator_beside(file, settings)
     if suffix is None and not settings.sources.format and not file.name.lower().endswith(".txt"):
         raise UsageError(f"{file.name} is not named like a media file, a tar or a manifest; give its --format")

@@ -14,7 +14,7 @@ from patchweave.errors import Rejection, SampleError, StorageError
 from patchweave.samples import Blob, Sample, blobs_of, printable, rejected
 from patchweave.sources.fields import Fields, plain
 from patchweave.sources.formats.dialects import is_conversation
-from patchweave.sources.listing import Found, Listing
+from patchweave.sources.listing import Listing
 from patchweave.sources.locate import Locator, locator_beside
 from patchweave.sources.names import is_gzipped, is_hidden, kind_of, public_name
 from patchweave.sources.records import samples_from
@@ -34,7 +34,7 @@ class _File(NamedTuple):
     value: Any  # text, parsed JSON or a SampleError; for a member that is not read, its size
 
 
-def read_tar(file: Blob, settings: Settings) -> Found:
+def read_tar(file: Blob, settings: Settings) -> Iterator[Listing]:
     yield Listing(functools.partial(_samples, file, settings), file.size)
 
 

@@ -1,10 +1,11 @@
 """Finds the places of a conversation's items: typed parts, `<img>` tags, placeholders, or else the first question."""
 
+import posixpath
 import re
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from patchweave.errors import SampleError
-from patchweave.samples import Kind, Media
+from patchweave.samples import Blob, Kind, Media
 from patchweave.sources.fields import Fields
 from patchweave.sources.formats.dialects import Message, wants_loss
 from patchweave.sources.formats.spans import timed
@@ -25,6 +26,7 @@ class _Place(NamedTuple):
 
 
 _Piece = str | Media | _Place
+_Kinded = TypeVar("_Kinded", Media, _Place)
 
 
 def place_media(messages: list[Message], listed: list[Media], locator: Locator) -> list[list[str | Media]]:
@@ -56,32 +58,32 @@ def _as_video(piece: _Piece, message: Message) -> _Piece:
 
 def _fill(turns: list[list[_Piece]], messages: list[Message], kind: Kind, items: list[Media]) -> list[Media]:
     """Put the listed items of one kind in their places, and return those that have none."""
-    spots = [
-        (t, i) for t, turn in enumerate(turns) for i, p in enumerate(turn) if isinstance(p, _Place) and p.kind == kind
-    ]
-    places = {(t, i): cast(_Place, turns[t][i]) for t, i in spots}
+    places = _of_kind(turns, _Place, kind)
     if not items and not any(place.part for place in places.values()):
         return []
     # A tag in an answer is text, unless the answer is nothing else, there is no question, or the count needs it.
     has_question = any(message.role == "user" for message in messages)
-    is_prose = [
-        m.role == "assistant" and has_question and _has_words(turn) for m, turn in zip(messages, turns, strict=True)
-    ]
-    asked = [spot for spot in spots if places[spot].part or not is_prose[spot[0]]]
-    spots = spots if asked and len(spots) == len(items) else asked
-    if not spots:
+    prose = {t for t, message in enumerate(messages) if message.role == "assistant" and _has_words(turns[t])}
+    asked = {spot: place for spot, place in places.items() if place.part or not (has_question and spot[0] in prose)}
+    places = places if asked and len(places) == len(items) else asked
+    if not places:
         return _match_named(turns, kind, items)
-    if len(spots) != len(items):
-        raise SampleError(
-            "record", f"{len(spots)} {kind} placeholder(s) in the text, but {len(items)} {kind}(s) listed"
-        )
-    parts = [places[spot].part for spot in spots]
+    if len(places) != len(items):
+        cause = f"{len(places)} {kind} placeholder(s) in the text, but {len(items)} {kind}(s) listed"
+        raise SampleError("record", cause)
+    parts = [place.part for place in places.values()]
     indices = [part.peek("index") if part else None for part in parts]
     if all(type(index) is int for index in indices) and set(indices) == set(range(len(items))):
         items = [items[part.take("index")] for part in parts if part]
-    for (t, i), part, item in zip(spots, parts, items, strict=True):
+    for (t, i), part, item in zip(places, parts, items, strict=True):
         turns[t][i] = timed(item, part, "fps") if part and kind == "video" else item
     return []
+
+
+def _of_kind(turns: list[list[_Piece]], form: type[_Kinded], kind: Kind) -> dict[tuple[int, int], _Kinded]:
+    """Return the places or the items of one kind, by their turn and their position in it."""
+    pieces = (((t, i), piece) for t, turn in enumerate(turns) for i, piece in enumerate(turn))
+    return {spot: piece for spot, piece in pieces if isinstance(piece, form) and piece.kind == kind}
 
 
 def _has_words(turn: list[_Piece]) -> bool:
@@ -90,35 +92,34 @@ def _has_words(turn: list[_Piece]) -> bool:
 
 def _match_named(turns: list[list[_Piece]], kind: Kind, items: list[Media]) -> list[Media]:
     """Return the listed items, unless the turns name their own. Then the list must be those same files again."""
-    spots = [
-        (t, i, p) for t, turn in enumerate(turns) for i, p in enumerate(turn) if isinstance(p, Media) and p.kind == kind
-    ]
-    if not spots:
+    named = _of_kind(turns, Media, kind)
+    if not named:
         return items
-    own, listed = [named.blobs[0] for _, _, named in spots], [item.blobs[0] for item in items]
+    own, listed = [item.blobs[0] for item in named.values()], [item.blobs[0] for item in items]
     is_unknown = any(blob.problem for blob in own + listed)
     if len(own) != len(listed) or not (is_unknown or sorted(b.size for b in own) == sorted(b.size for b in listed)):
-        raise SampleError(
-            "record", f"the turns name {len(spots)} {kind}(s), and {len(items)} other {kind}(s) are listed"
-        )
-    for (t, i, named), item in zip(spots, items, strict=True):
-        if named.blobs[0].problem:
-            turns[t][i] = Media(kind, item.name, item.blobs, item.frame_rate, named.start, named.end)
+        cause = f"the turns name {len(own)} {kind}(s), and {len(listed)} other {kind}(s) are listed"
+        raise SampleError("record", cause)
+    for ((t, i), stale), item in zip(named.items(), items, strict=True):
+        if stale.blobs[0].problem and _is_packed_or_named_alike(item.blobs[0], stale.name):
+            turns[t][i] = Media(kind, item.name, item.blobs, item.frame_rate, stale.start, stale.end)
     return []
+
+
+def _is_packed_or_named_alike(blob: Blob, name: str) -> bool:
+    """Whether a listed file can stand in for a path that is left from before the dataset was packed or moved."""
+    is_packed = blob.data is not None or blob.offset is not None or bool(blob.inner)
+    return is_packed or posixpath.basename(blob.name) == posixpath.basename(name)
 
 
 def _pieces(message: Message, locator: Locator) -> list[_Piece]:
     content = message.content
     pieces: list[_Piece] = []
-    for piece in one_or_many(content, message.name) if isinstance(content, list | dict) else [content]:
-        if isinstance(piece, dict):
-            part = message.fields.inside(message.name, piece)
-            if message.bears_loss and not wants_loss(part):
-                raise SampleError("unsupported", f"a loss flag in {part.names()} exempts only a part of a turn")
-            piece = _typed(part, locator)
-        if isinstance(piece, Media | _Place):
-            pieces.append(piece)
-        else:
+    for entry in one_or_many(content, message.name) if isinstance(content, list | dict) else [content]:
+        for piece in _typed(entry, message, locator) if isinstance(entry, dict) else [entry]:
+            if isinstance(piece, Media | _Place):
+                pieces.append(piece)
+                continue
             text = str(piece) if type(piece) in (int, float) else as_text(piece, message.fields.spelling(message.name))
             pieces += _split(text, locator if message.role != "assistant" else None) if "<" in text else [text]
     lists_media = message.fields.first("images", "image", "videos", "video") and message.fields.first("role", "from")
@@ -146,10 +147,18 @@ def _split(text: str, locator: Locator | None) -> list[_Piece]:
     return pieces
 
 
-def _typed(part: Fields, locator: Locator) -> _Piece:
-    """Read a typed part. One without a type has that of the field which holds its value."""
-    given = part.take("type") or next((n for n in ("image", "imageurl", "video", "videourl") if part.peek(n)), None)
-    given = given or part.first("text") or None
+def _typed(entry: dict[str, Any], message: Message, locator: Locator) -> list[_Piece]:
+    """Read a typed part. One without a type is whatever its fields hold, in their order."""
+    part = message.fields.inside(message.name, entry)
+    if message.bears_loss and not wants_loss(part):
+        raise SampleError("unsupported", f"a loss flag in {part.names()} exempts only a part of a turn")
+    held = [name for name in part if name in ("text", "image", "imageurl", "video", "videourl") and part.peek(name)]
+    held = list(dict.fromkeys(name.removesuffix("url") for name in held))
+    types = [part.take("type")] if part.first("type") else held or [part.first("text")]
+    return [_of_type(given, part, locator) for given in types]
+
+
+def _of_type(given: Any, part: Fields, locator: Locator) -> _Piece:
     named = re.sub(r"^(?:input|output)_|_?url$", "", given.lower()) if isinstance(given, str) else None
     if named == "text":
         return as_text(part.take("text", "value", "content"), "a text part")

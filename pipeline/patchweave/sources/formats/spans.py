@@ -15,7 +15,7 @@ from patchweave.sources.values import as_list
 _EDGE = re.compile(r"(?:video|clip|segment|time)?(start|end)(?:time|timestamp|s|secs?|seconds?)?")
 _OTHER_UNITS = re.compile(r"(?:video|clip)?(?:start|end)(?:time)?(?:frame|frameindex|ms)|frame(?:start|end)")
 _PAIR = re.compile(r"(?:video)?(?:clip|span|segment)|(?:clip|time)(?:range|span)")
-_CAPTION_PAIR = re.compile(r"timestamps?|clips|segments")  # beside a question, these are as often where its answer lies
+_CAPTION_PAIR = re.compile(r"timestamps?|segments")  # beside a question, these are as often where its answer lies
 _CLOCK = re.compile(r"\s*(?:(?:(\d{1,6}):)?(\d{1,6}):)?((?:\d{1,12}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d\d?)?)\s*")
 _SPAN_AS_TEXT = re.compile(r"\s*(?:[\[(]\s*\[?[\d'\"]|[\d:.]+\s*[-,]\s*[\d:.]+\s*$)")
 
