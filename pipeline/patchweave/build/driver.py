@@ -28,9 +28,10 @@ from patchweave.state import output
 from patchweave.state.decide import NO_PARTNER, Action, Decision, decide, note_whereabouts, spare_damaged_shards
 from patchweave.state.earlier import Earlier, Shelf, reused_shelf, shelf_of
 from patchweave.state.ids import Ids
-from patchweave.state.inputs import INPUT, UNKNOWN, Flag, Indices, has, version_of
+from patchweave.state.inputs import INPUT, UNKNOWN, Flag, Indices, Mask, Rows, has, version_of
 from patchweave.state.ledger import Ledger
 from patchweave.state.settings import first_difference
+from patchweave.state.unchanged import Unchanged
 from patchweave.state.units import threads_for
 
 _ENCODER_COST = 30  # times the cost of making patches
@@ -68,6 +69,10 @@ def building(
         yield build_once
 
 
+def _indices(mask: Mask, start: int, stop: int) -> Indices:
+    return np.arange(start, stop, dtype=np.int32)[mask[start:stop]]
+
+
 class _Build:
     """One pass over the sources."""
 
@@ -77,6 +82,7 @@ class _Build:
         self._job, self._feed, self._ledger, self._workers, self._on_progress = job, feed, ledger, workers, on_progress
         self._built, self._reused = ledger.built, [reused] if reused else []
         self._findings, self._counts = Findings(), Counter[str]()
+        self._unchanged = Unchanged(ledger.built.inputs, ledger.actions == Action.undecided, job.settings.job.retry)
         self._ids: Ids | None = None
         self._running: dict[int, tuple[float, Indices]] = {}  # each unit's seconds, and its inputs' partners
         self._inputs, self._seconds, self._done_seconds, self._is_listed = 0, 0.0, 0.0, False
@@ -121,6 +127,12 @@ class _Build:
         if self._job.settings.job.ray or (packed_seconds > _LONG_SECONDS and not len(self._built.inputs)):
             self._start(packed_seconds)
 
+    def _is_changed(self, listed: Rows) -> Mask:
+        is_unchanged, rows = self._unchanged.take(listed)
+        self._ledger.actions[rows] = Action.keep
+        self._counts["unchanged"] += len(rows)
+        return ~is_unchanged
+
     def _may_start(self) -> bool:
         """Tell whether what is listed so far can be decided without the rest."""
         if len(self._built.inputs):
@@ -133,7 +145,9 @@ class _Build:
         settle_seconds = settings.job.settle_seconds * is_watching
         batches = self._feed.batches(settings, self._workers, findings, settle_seconds, self._start_for_listing)
         noted = (self._show_progress() or batch for batch in batches)  # type: ignore[func-returns-value]
-        for wave in waves(noted, findings, self._ledger.first_position, self._may_start, self._feed.is_stream):
+        for wave in waves(
+            noted, findings, self._ledger.first_position, self._is_changed, self._may_start, self._feed.is_stream
+        ):
             if wave is None:
                 yield None
                 continue
@@ -148,7 +162,7 @@ class _Build:
         shelves = [built.stored, *(shelf.stored for shelf in self._reused)]
         is_migrating = has(built.inputs, Flag.is_unplaced)
         if len(built.inputs) or self._reused:
-            identify(listed, built.inputs, shelves, settings.retry, self._workers, self._start_for_listing)
+            identify(listed, built.inputs, shelves, self._workers, self._start_for_listing)
         ledger.is_updated[built.shard_of(np.flatnonzero(is_migrating))] = True
         is_open = ledger.actions == Action.undecided
         if not self._is_listed:
@@ -172,16 +186,18 @@ class _Build:
         # Cutting as a stopped build did, and leaving out what it finished, gives the bytes of an unbroken build.
         is_cut = has_work.copy()
         is_cut[is_edit] |= has(built.inputs, Flag.is_recent)[decision.partners[is_edit]]
-        earlier = self._earlier(self._edits_recent(decision))
+        earlier = self._earlier(listed, self._edits_recent(decision))
         self._ids = self._ids or Ids(built.inputs["id"][~self._frees_id()])
         naming = Naming(listed, settings.sources.duplicate_ids == "reject")
         cuts: list[tuple[int, Cut]] = []
-        for start, stop in itertools.pairwise([0, *listed.segment_stops]):
-            naming.claim(self._ids, start + np.flatnonzero((has_work & ~is_edit)[start:stop]))
-            chosen, is_last = start + np.flatnonzero(is_cut[start:stop]), self._is_listed and stop == len(listed)
+        segments = list(itertools.pairwise([0, *listed.segment_stops]))
+        for start, stop in segments:
+            chosen, is_last = _indices(is_cut, start, stop), self._is_listed and stop == len(listed)
             for cut in cut_segment(listed, chosen, earlier, settings.job.shard_samples, is_last):
                 if len(rows := cut.rows[has_work[cut.rows]]):
                     cuts.append((self._ledger.take_number(), dataclasses.replace(cut, rows=rows)))
+        for start, stop in segments:
+            naming.claim(self._ids, _indices(has_work & ~is_edit, start, stop))
         left = sum(cut.seconds for _, cut in cuts)
         self._inputs, self._seconds = self._inputs + int(has_work.sum()), self._seconds + left
         self._start(left if self._is_listed else left * self._feed.times_longer(len(listed)))
@@ -196,18 +212,19 @@ class _Build:
             yield replace(self._unit(listed, decision, naming, earlier, number, cut), threads=threads)
             left -= cut.seconds
 
-    def _frees_id(self) -> np.typing.NDArray[np.bool_]:
+    def _frees_id(self) -> Mask:
         """Tell which built inputs give up their ids. A pruned sample's is not given to another in the same build."""
         return np.asarray((self._ledger.actions == Action.remove) & ~has(self._built.inputs, Flag.has_sample))
 
     def _edits_recent(self, decision: Decision) -> bool:
         return bool((has(self._built.inputs, Flag.is_recent) & ~np.isin(decision.built, (0, Action.keep))).any())
 
-    def _earlier(self, with_recent: bool) -> Earlier:
+    def _earlier(self, listed: Inputs, with_recent: bool) -> Earlier:
         own = shelf_of(self._built)
         is_sound = np.array([media.file.path not in self._ledger.damaged_media for media in own.media], bool)
         usable = is_sound & (with_recent | ~self._ledger.is_recent)
-        return Earlier([(own, usable), *((shelf, np.ones(len(shelf.media), bool)) for shelf in self._reused)])
+        reused = ((shelf, np.ones(len(shelf.media), bool)) for shelf in self._reused)
+        return Earlier([(own, usable), *reused], listed.items["content"])
 
     def _unit(
         self, listed: Inputs, decision: Decision, naming: Naming, earlier: Earlier, number: int, cut: Cut

@@ -14,8 +14,7 @@ from patchweave.executors.workers import Workers
 from patchweave.samples import Blob, Media, media_of
 from patchweave.sources.blobs import content_hash
 from patchweave.state import migration
-from patchweave.state.ids import contains
-from patchweave.state.inputs import ABSENT, UNKNOWN, Flag, Indices, Mask, Rows, content_of, has, mixed, over_items
+from patchweave.state.inputs import ABSENT, UNKNOWN, Flag, Indices, Rows, content_of, has, over_items
 
 _TASK_INPUTS, _TASK_BYTES = 512, 2**28
 
@@ -44,30 +43,28 @@ def identify_samples(with_traces: bool, _job: Any, pickles: Sequence[bytes]) -> 
 
 
 def identify(
-    listed: Inputs, built: Rows, shelves: Sequence[Rows], retry: bool, workers: Workers, start: Callable[[], object]
+    listed: Inputs, built: Rows, shelves: Sequence[Rows], workers: Workers, start: Callable[[], object]
 ) -> None:
     """Fill in the content of `listed` wherever it could match one of the stored items in `shelves`.
 
     Inputs and items of release 0.1 learn theirs here too. `start` is called before any task runs.
     """
-    is_settled = ~has(built, Flag.is_outdated | Flag.is_damaged | Flag.is_unreadable) & ~(retry & (built["lost"] > 0))
-    is_open = ~_among(listed.rows, built, is_settled, ("place", "stamp", "text"))
-    # A stopped build is cut again as it was, for which its inputs must look as they did then.
-    is_recent = _among(listed.rows, built, has(built, Flag.is_recent), ("place", "stamp", "text"))
-    (chosen,) = np.nonzero((is_open | is_recent) & ~has(listed.rows, Flag.is_unsettled))
+    (chosen,) = np.nonzero(~has(listed.rows, Flag.is_unsettled))
+    if not len(chosen):
+        return
     indices, owners = listed.items_of(chosen)
     may_match = np.zeros(len(indices), bool)
     for stored in filter(len, shelves):
         order = np.argsort(stored["stamp"])
-        places = order.take(np.searchsorted(stored["stamp"], listed.items["stamp"][indices], sorter=order), mode="clip")
+        places = order.take(np.searchsorted(stored["stamp"][order], listed.items["stamp"][indices]), mode="clip")
         found = stored["stamp"][places] == listed.items["stamp"][indices]
         listed.items["content"][indices[found]] = stored["content"][places[found]]
         # A file of another size has other content. A dataset without its state gives no sizes.
         may_match |= np.isin(listed.items["size"][indices], stored["size"]) | (not stored["size"].any())
     is_wanted, is_unknown = np.zeros((2, len(chosen)), bool)
     is_wanted[owners[may_match]] = is_unknown[owners[listed.items["content"][indices] == UNKNOWN]] = True
-    is_wanted |= _among(listed.rows, built, has(built, Flag.is_unreadable), ("place",))[chosen]
-    is_migrating = any(has(built, Flag.is_unplaced)) or any((s["content"] == UNKNOWN).any() for s in shelves)
+    is_wanted |= np.isin(listed.rows["place"][chosen], built["place"][has(built, Flag.is_unreadable)])
+    is_migrating = has(built, Flag.is_unplaced).any() or any((s["content"] == UNKNOWN).any() for s in shelves)
     chosen = chosen if is_migrating else chosen[is_wanted & is_unknown]
     if len(chosen):
         start()
@@ -76,17 +73,11 @@ def identify(
     listed.rows["content"] = over_items(listed.rows, listed.items["content"])
     if len(chosen) and is_migrating:
         traces, is_traced = np.zeros(len(listed), migration.TRACE), np.zeros(len(listed), bool)
-        traces[chosen], is_traced[chosen] = traced[1].view(migration.TRACE), is_open[chosen]
+        is_placed = np.isin(listed.rows["place"][chosen], built["place"][~has(built, Flag.is_unplaced)])
+        traces[chosen], is_traced[chosen] = traced[1].view(migration.TRACE), ~is_placed
         for stored in shelves:
             migration.learn_contents(stored, traced[0], contents)
         migration.adopt(built, listed.rows, traces, is_traced)
-
-
-def _among(listed: Rows, built: Rows, counts: Mask, columns: tuple[str, ...]) -> Mask:
-    if not counts.any():
-        return np.zeros(len(listed), bool)
-    known = np.sort(mixed(*(built[name] for name in columns))[counts])
-    return contains(known, mixed(*(listed[name] for name in columns)))
 
 
 def _hash_on_workers(listed: Inputs, chosen: Indices, with_traces: bool, workers: Workers) -> list[Rows]:

@@ -22,7 +22,7 @@ from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
 from patchweave.samples import Sample, Text, blobs_of, printable
 from patchweave.sources.listing import Listing, read_listing
-from patchweave.state.inputs import INPUT, ITEM, Indices, Rows, describe
+from patchweave.state.inputs import INPUT, ITEM, Indices, Mask, Rows, describe
 
 _BATCH_SAMPLES, _BATCH_BYTES = 4096, 2**26
 _SEGMENT_SECONDS = 72  # of work in tars, which can be built while listing goes on
@@ -145,26 +145,32 @@ class Inputs:
 
     @functools.cached_property
     def item_stops(self) -> Indices:
-        return np.cumsum(self.rows["items"], dtype=np.int64)
+        return np.cumsum(self.rows["items"], dtype=np.int32)
 
     def items_of(self, chosen: Indices) -> tuple[Indices, Indices]:
         """Return the indices of those inputs' items, and for each the place of its input in `chosen`."""
-        counts = self.rows["items"][chosen].astype(np.int64)
+        counts = self.rows["items"][chosen].astype(np.int32)
         owners = np.repeat(np.arange(len(chosen), dtype=np.int32), counts)
-        return np.arange(len(owners)) + (self.item_stops[chosen] - np.cumsum(counts))[owners], owners
+        shifts = self.item_stops[chosen] - np.cumsum(counts, dtype=np.int32)
+        return np.arange(len(owners), dtype=np.int32) + shifts[owners], owners
 
     def pickles(self, chosen: Indices) -> list[bytes]:
         return self.spool.read(np.frombuffer(self._spans, _SPAN)[chosen])
 
-    def add(self, batch: Batch, first_position: int) -> None:
+    def add(self, batch: Batch, first_position: int, is_wanted: Mask | None = None) -> None:
+        """Add a batch's inputs, or those of them that are wanted."""
+        is_wanted = np.ones(len(batch.rows), bool) if is_wanted is None else is_wanted
+        if not is_wanted.any():
+            return
         spans, rows = np.empty(len(batch.rows), _SPAN), batch.rows.copy()
         spans["size"] = batch.sizes
         spans["start"] = self.spool.append(batch.pickles) + np.cumsum(batch.sizes) - batch.sizes
         rows["position"] = first_position + np.arange(len(rows))
-        self.seconds += float(rows["seconds"].sum() + batch.items["seconds"].sum())
+        rows, items = rows[is_wanted], batch.items[np.repeat(is_wanted, rows["items"])]
+        self.seconds += float(rows["seconds"].sum() + items["seconds"].sum())
         self._rows += rows.data
-        self._items += batch.items.data
-        self._spans += spans.data
+        self._items += items.data
+        self._spans += spans[is_wanted].data
 
     def extend(self, other: "Inputs") -> None:
         """Add inputs of the same spool."""
@@ -246,6 +252,7 @@ def waves(
     batches: Iterable[Batch | None],
     findings: Findings,
     first_position: int,
+    is_wanted: Callable[[Rows], Mask],
     may_start: Callable[[], bool],
     is_stream: bool,
 ) -> Iterator[tuple[Inputs, bool] | None]:
@@ -270,7 +277,9 @@ def waves(
         if batch is None:
             yield None
         else:
-            (packed if batch.is_packed or is_stream else held).add(batch, first_position + findings.inputs)
+            (packed if batch.is_packed or is_stream else held).add(
+                batch, first_position + findings.inputs, is_wanted(batch.rows)
+            )
             findings.add(batch.findings)
     held.extend(packed)
     if len(closed):

@@ -14,9 +14,10 @@ from patchweave.samples import Sample
 from patchweave.state.earlier import NOWHERE, Earlier
 from patchweave.state.ids import Ids
 from patchweave.state.inputs import ABSENT, Flag, Indices, has
-from patchweave.state.units import cut_units, sharing_groups
+from patchweave.state.units import Seconds, cut_units, first_uses, sharing_groups
 
 _BORROWING_SHARE = 0.03  # of the time that decoding an item would take
+_CLAIMED_AT_ONCE = 2**18
 _REJECTED = -1  # in place of the number of a repeated id
 
 
@@ -29,24 +30,30 @@ class Cut:
 
 def cut_segment(listed: Inputs, chosen: Indices, earlier: Earlier, max_inputs: int, is_last: bool) -> Iterator[Cut]:
     """Cut some inputs into units. Those whose items all lie in one earlier media file get units of their own."""
-    indices, owners = listed.items_of(chosen)
-    is_found = listed.items["content"][indices] != ABSENT
-    items, owners = listed.items[indices[is_found]], owners[is_found]
-    files = earlier.file_of(items)
-    is_first = np.zeros(len(items), bool)
-    is_first[np.unique(items["stamp"], return_index=True)[1]] = True
-    decoding = items["seconds"] * is_first * np.where(files == NOWHERE, 1, _BORROWING_SHARE)
-    seconds = listed.rows["seconds"][chosen] + np.bincount(owners, decoding, len(chosen)).astype(np.float32)
-    groups = sharing_groups(len(chosen), owners, items["stamp"])
-    homes = np.full(len(chosen), NOWHERE, np.int32)
-    homes[owners] = files
-    homes[owners[homes[owners] != files]] = NOWHERE
-    del indices, items, owners, files, decoding  # together they are larger than the listing
-    order = np.argsort(homes, kind="stable")
+    seconds, homes, *links = _weigh(listed, chosen, earlier)
+    groups = sharing_groups(len(chosen), *links)
+    del links
+    order = np.argsort(homes, kind="stable").astype(np.int32)
     for members in np.split(order, 1 + np.flatnonzero(np.diff(homes[order]))) if len(chosen) else ():
         home = int(homes[members[0]])
         for unit in cut_units(seconds[members], groups[members], max_inputs, is_last and home == NOWHERE):
             yield Cut(chosen[members[unit]], float(seconds[members[unit]].sum()), home)
+
+
+def _weigh(listed: Inputs, chosen: Indices, earlier: Earlier) -> tuple[Seconds, Indices, Indices, Indices]:
+    """Return each input's work and the earlier file that has all its items, then what `sharing_groups` takes."""
+    indices, owners = listed.items_of(chosen)
+    is_found = listed.items["content"][indices] != ABSENT
+    indices, owners = indices[is_found], owners[is_found]
+    firsts, files = first_uses(listed.items["stamp"][indices]), earlier.file_of(listed.items, indices)
+    decoding = listed.items["seconds"][indices]
+    decoding[firsts != np.arange(len(firsts), dtype=np.int32)] = 0
+    decoding[files != NOWHERE] *= _BORROWING_SHARE
+    seconds, homes = listed.rows["seconds"][chosen], np.full(len(chosen), NOWHERE, np.int32)
+    np.add.at(seconds, owners, decoding)
+    homes[owners] = files
+    homes[owners[homes[owners] != files]] = NOWHERE
+    return seconds, homes, owners, owners[firsts]
 
 
 class Naming:
@@ -60,7 +67,9 @@ class Naming:
     def claim(self, ids: Ids, chosen: Indices) -> None:
         rows = self._listed.rows
         wanted = rows["id"][chosen]
-        rows["id"][chosen], self._numbers[chosen] = ids.claim(wanted)
+        for start in range(0, len(chosen), _CLAIMED_AT_ONCE):
+            piece = slice(start, start + _CLAIMED_AT_ONCE)
+            rows["id"][chosen[piece]], self._numbers[chosen[piece]] = ids.claim(wanted[piece])
         if self._rejects_repeats:
             is_rejected = (self._numbers[chosen] > 0) & has(rows, Flag.has_given_id)[chosen]
             self._numbers[chosen[is_rejected]] = _REJECTED

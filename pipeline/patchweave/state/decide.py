@@ -79,6 +79,9 @@ def pair(left: Hashes, right: Hashes) -> tuple[Indices, Indices]:
 
 def _partners(listed: Rows, built: Rows, is_open: Mask) -> Indices:
     """Find the built input that each listed one is. Surer matches come first, and take their inputs out of the rest."""
+    partners, is_free = np.full(len(listed), NO_PARTNER, np.int32), is_open.copy()
+    if not (len(listed) and is_free.any()):
+        return partners
     is_hashed, is_sealed = listed["content"] != UNKNOWN, has(listed, Flag.in_tar | Flag.in_stream)
     can_move, could_move = ~has(listed, Flag.in_stream), ~has(built, Flag.in_stream)
     was_rejected = ~has(built, Flag.has_sample)
@@ -101,7 +104,6 @@ def _partners(listed: Rows, built: Rows, is_open: Mask) -> Indices:
     ]
     now = {name: listed[name] for name in INPUT.names or ()} | {"version": version_of(listed)}
     before = {name: built[name] for name in INPUT.names or ()} | {"version": built["declined"]}
-    partners, is_free = np.full(len(listed), NO_PARTNER), is_open.copy()
     for columns, listed_may, built_may in rules:
         rights = np.flatnonzero(is_free & built_may)
         lefts = np.flatnonzero((partners == NO_PARTNER) & listed_may) if len(rights) else rights

@@ -10,6 +10,7 @@ from patchweave.shards.description import Description
 from patchweave.shards.manifest import Manifest, ShardFile, checked_copy
 from patchweave.shards.reader import SampleTable
 from patchweave.state.built import Built, read_built
+from patchweave.state.ids import contains
 from patchweave.state.inputs import STORED, UNKNOWN, Hashes, Indices, Mask, Rows
 from patchweave.state.migration import upgraded_manifest
 from patchweave.state.receipts import receipt_name, receipt_names
@@ -65,27 +66,28 @@ def reused_shelf(root: str, manifest: Manifest, description: Description) -> She
 
 
 class Earlier:
-    """Finds stored items by their stamp or their content. The shelves' shards count only where `usable` says so."""
+    """Finds the stored items that have one of some contents. A shelf's shards count only where its mask says so."""
 
-    def __init__(self, shelves: Sequence[tuple[Shelf, Mask]]) -> None:
+    def __init__(self, shelves: Sequence[tuple[Shelf, Mask]], contents: Hashes) -> None:
+        wanted = np.unique(contents[contents != UNKNOWN])
         numbers: dict[MediaFile, int] = {}
         tables, files = [np.zeros(0, STORED)], [np.zeros(0, np.int32)]
         for shelf, usable in shelves:
             own = np.array([numbers.setdefault(media, len(numbers)) for media in shelf.media], np.int32)
             counts = np.diff(shelf.starts)
-            chosen = np.repeat(usable, counts) & (shelf.stored["content"] != UNKNOWN)
+            chosen = np.repeat(usable, counts) & contains(wanted, shelf.stored["content"])
             tables.append(shelf.stored[chosen])
             files.append(np.repeat(own, counts)[chosen])
         self._media, self._stored, self._files = list(numbers), np.concatenate(tables), np.concatenate(files)
         self._order = {key: np.argsort(self._stored[key], kind="stable") for key in ("stamp", "content")}
         self._sorted = {key: self._stored[key][order] for key, order in self._order.items()}
 
-    def file_of(self, items: Rows) -> Indices:
-        """Return the number of a media file that has each item's content, or NOWHERE. The item's own comes first."""
-        files = np.full(len(items), NOWHERE, np.int32)
+    def file_of(self, items: Rows, chosen: Indices) -> Indices:
+        """Return the number of a media file that has each chosen item's content, or NOWHERE. Its own comes first."""
+        files = np.full(len(chosen), NOWHERE, np.int32)
         for key in ("content", "stamp") if len(self._stored) else ():
-            places = np.searchsorted(self._sorted[key], items[key]).clip(max=len(self._stored) - 1)
-            found = self._sorted[key][places] == items[key]
+            places = np.searchsorted(self._sorted[key], items[key][chosen]).clip(max=len(self._stored) - 1)
+            found = self._sorted[key][places] == items[key][chosen]
             files[found] = self._files[self._order[key][places[found]]]
         return files
 

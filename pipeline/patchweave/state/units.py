@@ -12,13 +12,28 @@ Seconds = NDArray[np.floating]
 _LEAST_SECONDS, _MOST_SECONDS = 0.1, 3.0
 _UNITS_AHEAD = 12  # a unit is this share of what is left, so units shrink and all workers end together
 _GROUP_SECONDS, _GROUP_INPUTS = 30, 4096  # past these, inputs that share media are parted after all
+_WINDOW_INPUTS = 2**18
 _MOST_THREADS = 8
 
 
-def sharing_groups(count: int, owners: Indices, stamps: Hashes) -> Indices:
-    """Label each of `count` inputs with the first one that shared items connect it to. `owners` are the items'."""
-    _, firsts, kinds = np.unique(stamps, return_index=True, return_inverse=True)
-    first_owners, labels = owners[firsts][kinds], np.arange(count, dtype=np.int32)
+def first_uses(stamps: Hashes) -> Indices:
+    """Return, for each item, the index of the first one with its stamp."""
+    order = np.argsort(stamps, kind="stable").astype(np.int32)
+    stamps = stamps[order]
+    starts = np.arange(len(order), dtype=np.int32)
+    starts[1:] *= stamps[1:] != stamps[:-1]
+    del stamps
+    firsts = np.empty_like(order)
+    firsts[order] = order[np.maximum.accumulate(starts, out=starts)]
+    return firsts
+
+
+def sharing_groups(count: int, owners: Indices, first_owners: Indices) -> Indices:
+    """Label each of `count` inputs with the first one that shared items connect it to.
+
+    `owners` is the input of each item, and `first_owners` the first input that uses the same item.
+    """
+    labels = np.arange(count, dtype=np.int32)
     while (apart := labels[owners] != labels[first_owners]).any():
         ends = labels[owners[apart]], labels[first_owners[apart]]
         np.minimum.at(labels, np.maximum(*ends), np.minimum(*ends))
@@ -32,9 +47,20 @@ def cut_units(seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool)
 
     If nothing follows these inputs, units shrink towards the end.
     """
-    order = np.argsort(groups, kind="stable")
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    # A window at a time, which bounds the memory for millions of inputs.
+    ranked, marks = groups[order], np.arange(_WINDOW_INPUTS, len(order), _WINDOW_INPUTS)
+    windows = np.split(order, np.maximum(np.searchsorted(ranked, ranked[marks]), marks - _GROUP_INPUTS))
+    for window in windows:
+        yield from _cut_in_order(window, seconds, groups, max_inputs, is_last and window is windows[-1])
+
+
+def _cut_in_order(
+    order: Indices, seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool
+) -> Iterator[Indices]:
     edges = _group_edges(seconds[order], groups[order])
-    done = np.concatenate([[0], np.cumsum(seconds[order], dtype=np.float64)])[edges]
+    done = np.zeros(len(edges))
+    np.cumsum(np.add.reduceat(seconds[order], edges[:-1]), dtype=np.float64, out=done[1:])
     start = 0
     while start < len(edges) - 1:
         share = (done[-1] - done[start]) / _UNITS_AHEAD if is_last else _MOST_SECONDS
@@ -48,8 +74,8 @@ def cut_units(seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool)
 
 def _group_edges(seconds: Seconds, groups: Indices) -> Indices:
     """Return where a unit may end. One logo on every page must not make a whole corpus one unit."""
-    edges = np.flatnonzero(np.diff(groups, prepend=-1, append=-1))
-    totals = np.add.reduceat(seconds, edges[:-1]) if len(groups) else seconds
+    edges = np.flatnonzero(np.concatenate([[True], groups[1:] != groups[:-1], [True]])).astype(np.int32)
+    totals = np.add.reduceat(seconds, edges[:-1])
     extra = []
     for group in np.flatnonzero((totals > _GROUP_SECONDS) | (np.diff(edges) > _GROUP_INPUTS)):
         start, stop = edges[group : group + 2]
