@@ -140,3 +140,12 @@ def test_a_download_holds_up_only_those_who_want_its_file(finished, tmp_path, mo
         assert all(map(fetch, others)) and not any(future.done() for future in waiting)
     assert all(future.result() for future in waiting) and len(downloads) == 1 + len(others)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= cache.max_bytes
+
+
+@pytest.mark.slow
+def test_a_build_into_an_object_store_is_followed(finished, store, tmp_path):
+    out, cache = "s3://bucket/followed", {"cache_dir": tmp_path / "cache", "cache_bytes": 60_000}
+    loader = patchweave.Loader(out, 4, context=16, follow=True, **cache)
+    with started("build", finished.parent / "in", "-o", out, *SMALL_FLAGS, "--shard-samples", 8):
+        names = names_in(loader)
+    assert sorted(names) == sorted(names_in(loader)) == sorted(f"{number}.png" for number in range(45))
