@@ -11,7 +11,8 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, default_convert
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
 
 import patchweave
@@ -95,6 +96,20 @@ def test_workers_give_the_same_batches_and_see_the_epoch(dataset, start):
                 ours["pixel_values"], expected["pixel_values"]
             )
     assert not torch.equal(epochs[0][0]["pixel_values"], epochs[1][0]["pixel_values"])
+
+
+def test_features_pass_through_a_data_loader_into_the_model(chats, dataset, model_folder, tmp_path):
+    source = write_lines(tmp_path / "a.jsonl", chats.read_text().splitlines()[:3])
+    features = built(source, tmp_path / "out", model=model_folder, size=128, store="features", media=chats.parent)
+    model, packs, pixels = (
+        AutoModelForImageTextToText.from_pretrained(model_folder),
+        features.packed(),
+        dataset[:3].packed(),
+    )
+    (batch,) = DataLoader(packs, collate_fn=packs.collate, num_workers=1)
+    # This copies and updates each mapping as pinning memory does, which needs a GPU.
+    loss = model(**send_to_device(default_convert(batch), "cpu")).loss
+    assert loss.item() == pytest.approx(model(**pixels.collate(list(pixels))).loss.item(), rel=2e-3)
 
 
 def test_a_flip_moves_pixels_from_tile_to_tile(dataset):

@@ -12,18 +12,6 @@ from patchweave.loading.batches import Batch
 from patchweave.loading.loader import Loader
 
 
-class EncoderOutput(dict[str, Any]):
-    """Stored features, as a model reads them from `mm_encoder_outputs`.
-
-    It stands in for transformers' `ModelOutput`, which fails in a `DataLoader` that pins memory.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-
 def to_torch(batch: Batch, device: str = "cpu") -> Batch:
     """A batch with tensors in place of its arrays."""
 
@@ -38,7 +26,9 @@ def to_torch(batch: Batch, device: str = "cpu") -> Batch:
     tensors = copy.copy(batch)
     tensors.update(convert(batch))
     if outputs := tensors.get("mm_encoder_outputs"):
-        tensors["mm_encoder_outputs"] = {kind: EncoderOutput(output) for kind, output in outputs.items()}
+        from patchweave.loading.encoder_output import EncoderOutput  # other batches do without transformers
+
+        tensors["mm_encoder_outputs"] = {kind: EncoderOutput(**output) for kind, output in outputs.items()}
     return tensors
 
 
