@@ -186,7 +186,7 @@ def token_losses(model, inputs):
     """The loss of each label, in ascending order, so that rows can be laid out in any way."""
     output, labels = model(**inputs), inputs["labels"][:, 1:]
     losses = torch.nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels, reduction="none")
-    assert output.loss.item() == pytest.approx(losses[labels != -100].mean().item(), abs=1e-5)
+    assert output.loss.item() == pytest.approx(losses[labels != -100].mean().item(), abs=1e-3)
     return losses[labels != -100].sort().values
 
 

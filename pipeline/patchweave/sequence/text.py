@@ -75,10 +75,10 @@ class TextEncoder:
         added = tokenizer.get_added_tokens_decoder()
         like = {alias: added.get(known[token], AddedToken(special=True)) for token, alias in self._aliases.items()}
         renamed = [AddedToken(a, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized) for a, t in like.items()]
-        self._first_alias = tokenizer.get_vocab_size()
         tokenizer.add_tokens([*renamed, AddedToken(self.item, normalized=False)])
         self._real_ids = {tokenizer.token_to_id(self._aliases[token]): number for token, number in known.items()}
         self._real_ids[tokenizer.token_to_id(self.item)] = ITEM_ID
+        self._first_alias = min(self._real_ids)
         self.markup_ids: Callable[[str], list[int]] = functools.lru_cache(4096)(self._markup_ids)
 
     def escaped(self, value: Any) -> Any:
