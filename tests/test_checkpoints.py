@@ -16,11 +16,15 @@ import pytest
 import torch
 import transformers as hf
 from click.testing import CliRunner
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from msgspec import to_builtins
 from tokenizers import decoders
 
 import patchweave
 from checkpoints import MAKERS, WITH_VIDEO, checkpoint
 from patchweave.cli.main import patchweave as command
+from patchweave.models.families import FAMILIES
 from support import by_id, noise, noise_image, run, video, write_lines
 
 SMOL, SMOL2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -77,10 +81,10 @@ def conversations(count, with_video, seed=0):
     return chats
 
 
-def build(model, chats, **settings):
+def build(model, chats, **flags):
     folder = Path(tempfile.mkdtemp(dir=media()))
     manifest = write_lines(media() / f"{folder.name}.jsonl", [{"id": i, "messages": c} for i, c in enumerate(chats)])
-    patchweave.build(manifest, folder / "out", model=model, workers=1, **settings)
+    patchweave.build(manifest, folder / "out", model=model, workers=1, **flags)
     return patchweave.open(folder / "out"), manifest
 
 
@@ -159,6 +163,41 @@ def test_ids_and_pixels_are_the_processors(name):
     assert_like_processor(dataset, chats_of(name), hf.AutoProcessor.from_pretrained(checkpoint(name)))
 
 
+@functools.cache
+def both_processors(name):
+    return patchweave.Processor(model=checkpoint(name)), hf.AutoProcessor.from_pretrained(checkpoint(name))
+
+
+sides = st.integers(1, 8) | st.integers(9, 700)
+words = st.text("ab1:<\n é", min_size=1, max_size=6).filter(str.strip)
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(sides, sides), max_size=2), st.lists(words, min_size=3, max_size=3))
+def test_any_sizes_and_text_give_the_processors_ids_and_pixels(name, sizes, texts):
+    ours, theirs = both_processors(name)
+    pictures = [{"type": "image", "image": noise_image(size)} for size in sizes]
+    before, after, answer = ({"type": "text", "text": text} for text in texts)
+    question = [before, *pictures, after] if pictures else [before]
+    chat = [{"role": "user", "content": question}, {"role": "assistant", "content": [answer]}]
+    try:
+        sample = ours({"messages": chat})
+    except ValueError:
+        with pytest.raises((ValueError, RuntimeError, IndexError)):
+            theirs.apply_chat_template(chat, tokenize=True)
+        return
+    expected = theirs.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+    assert sample.input_ids.tolist() == expected["input_ids"][0].tolist()
+    if pictures:
+        profile = patchweave.profile(checkpoint(name))
+        arguments = FAMILIES[profile.family].vision_inputs(
+            sample.media, profile.patching, to_builtins(profile.geometry)
+        )
+        assert arguments["pixel_values"].shape == expected["pixel_values"].shape
+        assert np.abs(arguments["pixel_values"] - expected["pixel_values"].numpy()).mean() * 255 * max(profile.std) < 1
+
+
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_loss_is_on_the_answers_and_their_ends(name):
     dataset, _ = built_for(name)
@@ -216,6 +255,7 @@ def test_a_packed_row_has_the_loss_of_its_samples_alone(name):
         assert batch["attention_mask"].shape == batch["input_ids"].shape
     else:
         assert len(batch["input_ids"]) == 1 and "attention_mask" not in batch
+        assert ("cu_seq_lens_q" in batch) == (model.config.model_type != "llava")
     torch.testing.assert_close(token_losses(model, collated(dataset, indices, pack=False)), expected, atol=1e-4, rtol=0)
 
 

@@ -112,7 +112,6 @@ class Qwen2(Family):
     processor_class = "Qwen2VLProcessor"
     image_processor = "Qwen2VLImageProcessor"
     video_processor = "Qwen2VLVideoProcessor"
-    hands_options_to_vision = True
 
     def read(self, checkpoint: Checkpoint) -> Config:
         images, vision = checkpoint.images, checkpoint.vision
