@@ -87,7 +87,7 @@ def _for_family(batch: Batch, description: Description, family: Family) -> Batch
         batch = _unpacked(batch, description.control_ids["pad"])
     # Positions that start again keep packed samples apart, but only with no mask and no cache.
     arguments = _text(batch, dense=False) | {"use_cache": False}
-    if not (family.hands_options_to_vision and vision and not description.feature_levels):
+    if family.can_pack and not (family.hands_options_to_vision and vision and not description.feature_levels):
         arguments |= {name: batch[name] for name in _LENGTHS if name in batch}
     if description.mrope:
         arguments["position_ids"] = np.concatenate([batch["position_ids"][None], batch["mrope_position_ids"]])
