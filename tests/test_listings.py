@@ -24,7 +24,9 @@ from patchweave.sources.blobs import content_hash
 from patchweave.sources.listing import Listing, samples_of
 from patchweave.sources.locate import blob_at
 from patchweave.sources.tar_files import tar_members
+from patchweave.storage import files
 from reading import found_in, line_of, lines_in, read, tar_of
+from services import upload
 from support import flat, write_lines
 
 
@@ -140,6 +142,26 @@ def test_parquet_is_listed_in_stretches_and_joined_to_downloads_there(group_rows
     assert list(map(type, found)) == [Listing] * 2
     expected = [(f"a.parquet, row {n + 1}", f"[https://example.org/a]{n}") for n in range(9000)]
     assert [(sample.origin, line_of(sample)) for sample in in_a_worker(found)] == expected
+
+
+@pytest.mark.slow
+def test_every_container_reads_from_an_object_store_as_from_a_disk(store, tmp_path, monkeypatch):
+    data = flat(tmp_path / "frames/1.png", "red").read_bytes()
+    table = pa.table({"image": [data], "text": ["T"]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write(table)
+    tar_of(tmp_path / "a.tgz", {"0.png": data, "0.txt": "T"})
+    write_lines(tmp_path / "a.jsonl", [{"image": "frames/1.png", "text": "T" * 10_000}] * 350 + [{"video": "frames"}])
+    names, root = ("frames", "a.parquet", "a.arrow", "a.tgz", "a.jsonl"), upload(store, tmp_path, "containers")
+    listed, list_entries = Counter(), files.list_entries
+    monkeypatch.setattr(files, "list_entries", lambda folder: listed.update([folder]) or list_entries(folder))
+    remote = in_a_worker(found_in(*(f"{root}/{name}" for name in names)))
+    assert list(map(line_of, remote)) == lines_in(*(tmp_path / name for name in names))
+    assert {content_hash(blob) for sample in remote[:5] for blob in blobs_of(sample)} == {
+        xxhash.xxh3_64_intdigest(data)
+    }
+    assert listed[f"{root}/frames"] == 2  # as a source and for the table, not for each of its ranges
 
 
 NAMES = st.lists(st.text("ab é.", min_size=1, max_size=70), min_size=1, max_size=3).map("/".join)

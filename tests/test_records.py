@@ -240,6 +240,12 @@ def test_lists_in_a_csv_cell_are_json_or_rejected_by_name(files):
     assert (caption, boxes) == ("[a.png][sic] T [1]", 'user: Q | assistant!: [{"box": [1, 2]}]')
 
 
+def test_a_caption_of_several_lines_may_come_before_its_picture(files):
+    assert lines_in(write_csv(files / "a.csv", [{"caption": "one\ntwo, three", "image": "a.png"}])) == [
+        "[a.png]one\ntwo, three"
+    ]
+
+
 def test_kept_fields_have_their_types(files):
     record = {"image": "a.png", "Quality": 8, "info": {"by": "me", "n": 1}} | says(score=0.5)
     sample = one(files, record, keep="quality,info.by,messages.score,absent")

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import xxhash
 from msgspec.structs import replace
 
-from patchweave.config.settings import Settings
 from patchweave.samples import Blob, Sample
 from patchweave.sources.arrow_files import Path, open_arrow_file, restorer, rows_of
 from patchweave.sources.fields import plain
 from patchweave.sources.listing import Listing
-from patchweave.sources.locate import locator_beside
+from patchweave.sources.locate import Locator
 from patchweave.sources.records import samples_from
 
 _LISTING_ROWS, _LISTING_BYTES = 2**13, 2**26
@@ -24,12 +23,12 @@ class _Stretch(NamedTuple):
     rows_before: int  # the group
 
 
-def read_arrow_table(file: Blob, settings: Settings) -> Iterator[Listing]:
+def read_arrow_table(file: Blob, locator: Locator) -> Iterator[Listing]:
     with open_arrow_file(file) as table:
         groups, holds_files = table.groups, table.holds_files
 
     def listing() -> Listing:
-        read = functools.partial(_read, file, settings, stretches)
+        read = functools.partial(_read, file, locator, stretches)
         # Dictionary encoding can make a row all but weightless in the file, but not to read.
         return Listing(read, size if holds_files else 0, text_bytes=max(0 if holds_files else size, 200 * rows))
 
@@ -49,8 +48,7 @@ def read_arrow_table(file: Blob, settings: Settings) -> Iterator[Listing]:
         yield listing()
 
 
-def _read(file: Blob, settings: Settings, stretches: list[_Stretch]) -> Iterator[Sample]:
-    locator = locator_beside(file, settings)
+def _read(file: Blob, locator: Locator, stretches: list[_Stretch]) -> Iterator[Sample]:
     with open_arrow_file(file) as table:
         kept = [name for name in table.schema.names if plain(name) in map(plain, locator.keep)]
         restore = restorer(table.schema, functools.partial(_embedded, file), kept)

@@ -4,19 +4,16 @@ import functools
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 
-from patchweave.config.settings import Settings
 from patchweave.samples import Blob, Sample
 from patchweave.sources.listing import Listing
-from patchweave.sources.locate import locator_beside
+from patchweave.sources.locate import Locator
 from patchweave.sources.records import samples_from
 from patchweave.sources.text_files import Record
 
 _BATCH_BYTES = 2**18
 
 
-def in_batches(
-    records: Iterable[Record], file: Blob, settings: Settings, used: Sequence[str] = ()
-) -> Iterator[Listing]:
+def in_batches(records: Iterable[Record], file: Blob, locator: Locator, used: Sequence[str] = ()) -> Iterator[Listing]:
     """Yield listings that carry parsed records. `used` names the fields that the caller has read."""
     remaining = map(pickle.dumps, records)
     while True:
@@ -26,10 +23,9 @@ def in_batches(
             size += len(record)
         if not batch:
             return
-        yield Listing(functools.partial(_read, batch, file, settings, used), text_bytes=size)
+        yield Listing(functools.partial(_read, batch, file, locator, used), text_bytes=size)
 
 
-def _read(batch: list[bytes], file: Blob, settings: Settings, used: Sequence[str]) -> Iterator[Sample]:
-    locator = locator_beside(file, settings)
+def _read(batch: list[bytes], file: Blob, locator: Locator, used: Sequence[str]) -> Iterator[Sample]:
     for origin, record in map(pickle.loads, batch):
         yield from samples_from(origin, record, locator, used=used)

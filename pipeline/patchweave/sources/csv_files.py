@@ -10,12 +10,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from patchweave.config.settings import Settings, SourceSettings
+from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError, UsageError
 from patchweave.samples import Blob, Sample
 from patchweave.sources.batches import in_batches
 from patchweave.sources.fields import CsvRow, Fields
 from patchweave.sources.listing import Listing, changed
+from patchweave.sources.locate import Locator
 from patchweave.sources.names import kind_of
 from patchweave.sources.records import is_header
 from patchweave.sources.text_files import Record, numbered_lines, open_text, too_long
@@ -32,15 +33,15 @@ _CELL_TYPES: dict[type, re.Pattern[str]] = {
 }
 
 
-def read_csv(file: Blob, settings: Settings) -> Iterator[Listing]:
-    with_types = functools.partial(_with_types, _kept_types(file, settings))
-    return (changed(batch, with_types) for batch in in_batches(_rows(file, settings.sources), file, settings))
+def read_csv(file: Blob, locator: Locator) -> Iterator[Listing]:
+    with_types = functools.partial(_with_types, _kept_types(file, locator))
+    return (changed(batch, with_types) for batch in in_batches(_rows(file, locator.settings), file, locator))
 
 
-def _kept_types(file: Blob, settings: Settings) -> dict[str, type]:
+def _kept_types(file: Blob, locator: Locator) -> dict[str, type]:
     """Find the kept columns that hold only numbers, or only true and false."""
-    fitting = {name: list(_CELL_TYPES) for name in settings.dataset.keep}
-    for _, row in _rows(file, settings.sources) if fitting else ():
+    fitting = {name: list(_CELL_TYPES) for name in locator.keep}
+    for _, row in _rows(file, locator.settings) if fitting else ():
         for name, cell in Fields(row).kept(fitting).items() if isinstance(row, dict) else ():
             fitting[name] = [
                 kind for kind in fitting[name] if _is_null(cell) or _CELL_TYPES[kind].fullmatch(cell.strip())
@@ -112,7 +113,8 @@ def _split_rows(lines: _Lines, separator: str, limit: int) -> Iterator[tuple[int
             line = entry[1]
             if isinstance(line, SampleError):
                 raise csv.Error("a quoted cell runs past max_record_bytes")
-            if len(taken) > 1 and separator in line and any(map(kind_of, line.strip().split(separator))):
+            still_quoted = line.partition('"')[0].strip() if len(taken) > 1 else ""
+            if separator in still_quoted and any(map(kind_of, still_quoted.split(separator))):
                 raise csv.Error("a quoted cell runs into the next row")
             yield line
 

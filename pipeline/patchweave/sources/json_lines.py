@@ -7,12 +7,11 @@ from typing import IO
 import xxhash
 from msgspec.structs import replace
 
-from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, SourceError
 from patchweave.samples import Blob, Sample
 from patchweave.sources.batches import in_batches
 from patchweave.sources.listing import Listing
-from patchweave.sources.locate import locator_beside
+from patchweave.sources.locate import Locator
 from patchweave.sources.records import samples_from
 from patchweave.sources.text_files import Record, numbered_lines, open_text, reading
 from patchweave.sources.values import parse_record
@@ -20,12 +19,12 @@ from patchweave.sources.values import parse_record
 _RANGE_BYTES = 2**20
 
 
-def read_json_lines(file: Blob, settings: Settings) -> Iterator[Listing]:
-    is_seekable = not file.name.lower().endswith((".gz", ".zip")) and settings.sources.encoding == "utf-8-sig"
+def read_json_lines(file: Blob, locator: Locator) -> Iterator[Listing]:
+    is_seekable = not file.name.lower().endswith((".gz", ".zip")) and locator.settings.encoding == "utf-8-sig"
     if not is_seekable or file.size <= _RANGE_BYTES:
-        return in_batches(_records(file, settings), file, settings)
+        return in_batches(_records(file, locator), file, locator)
     return (
-        Listing(functools.partial(_read_range, lines, settings, first_line), text_bytes=lines.size)
+        Listing(functools.partial(_read_range, lines, locator, first_line), text_bytes=lines.size)
         for lines, first_line in _ranges(file)
     )
 
@@ -39,9 +38,9 @@ def records_in_lines(text: IO[str], name: str, limit: int, first_line: int = 1) 
             yield f"{name}:{number}", parse_record(line)
 
 
-def _records(file: Blob, settings: Settings, first_line: int = 1) -> Iterator[Record]:
-    with open_text(file, settings.sources) as text:
-        yield from records_in_lines(text, file.name, settings.sources.max_record_bytes, first_line)
+def _records(file: Blob, locator: Locator, first_line: int = 1) -> Iterator[Record]:
+    with open_text(file, locator.settings) as text:
+        yield from records_in_lines(text, file.name, locator.settings.max_record_bytes, first_line)
 
 
 def _ranges(file: Blob) -> Iterator[tuple[Blob, int]]:
@@ -58,13 +57,12 @@ def _ranges(file: Blob) -> Iterator[tuple[Blob, int]]:
         yield replace(file, offset=start, size=size, content_hash=digest.intdigest()), line
 
 
-def _read_range(lines: Blob, settings: Settings, first_line: int) -> Iterator[Sample]:
+def _read_range(lines: Blob, locator: Locator, first_line: int) -> Iterator[Sample]:
     digest = xxhash.xxh3_64()
     with reading(lines) as stream:
         while block := stream.read(2 * _RANGE_BYTES):
             digest.update(block)
     if digest.intdigest() != lines.content_hash:
         raise SourceError(f"{lines.name} was rewritten while it was being read; run the command again")
-    locator = locator_beside(lines, settings)
-    for origin, record in _records(lines, settings, first_line):
+    for origin, record in _records(lines, locator, first_line):
         yield from samples_from(origin, record, locator)

@@ -4,6 +4,7 @@ import base64
 import functools
 import posixpath
 import re
+import uuid
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -36,8 +37,7 @@ class Locator:
         self.settings, self.keep = settings.sources, settings.dataset.keep
         self.members: Mapping[str, Blob] = {}  # inside a tar: the files beside the present record, by each name
         self._roots = (*settings.sources.media, folder)
-        # One listing costs far less than a request for each object.
-        self._list_remote = functools.lru_cache(maxsize=256)(files.list_entries)
+        self._id = uuid.uuid4().hex  # which the copies that go to workers share
 
     def media(self, kind: Kind | None, value: Any) -> Media:
         """Make an item of a path, URL, data URI or embedded file, or of a video's folder or list of frames."""
@@ -91,24 +91,26 @@ class Locator:
         return Blob(public_name(path), problem=problem)
 
     def _at(self, location: str, name: str) -> Blob | None:
-        listed = self._list_remote(location.rpartition("/")[0]) if files.is_remote(location) else None
+        listed = _list_remote(location.rpartition("/")[0], self._id) if files.is_remote(location) else None
         return blob_at(location, name, listed)
 
     def _frames(self, folder: Blob) -> tuple[Blob, ...]:
         try:
-            names = [name for name in files.list_names(folder.location) if kind_of(name) == "image"]
+            is_remote = files.is_remote(folder.location)
+            names = _list_remote(folder.location, self._id) if is_remote else files.list_names(folder.location)
         except OSError as error:
             raise SampleError("unreadable", f"cannot list {folder.name}: {error.strerror}") from None
         return tuple(
             self._at(f"{folder.location}/{name}", f"{folder.name}/{name}") or missing(f"{folder.name}/{name}")
             for name in natsorted(names, alg=ns.IGNORECASE)
-            if not is_hidden(name)
+            if kind_of(name) == "image" and not is_hidden(name)
         )
 
 
-def locator_beside(file: Blob, settings: Settings) -> Locator:
-    """Return the locator for the records of a table or a tar, whose paths start at its folder."""
-    return Locator(file.location.rpartition("/")[0], settings)
+@functools.lru_cache(maxsize=256)
+def _list_remote(folder: str, _locator_id: str) -> Mapping[str, files.Entry]:
+    """List a remote folder, which costs far less than a request for each object, once a process for each locator."""
+    return files.list_entries(folder)
 
 
 def blob_at(location: str, name: str, listed: Mapping[str, files.Entry] | None = None) -> Blob | None:

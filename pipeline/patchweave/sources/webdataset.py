@@ -9,13 +9,12 @@ from typing import IO, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from patchweave.config.settings import Settings
 from patchweave.errors import Rejection, SampleError, StorageError
 from patchweave.samples import Blob, Sample, blobs_of, printable, rejected
 from patchweave.sources.fields import Fields, plain
 from patchweave.sources.formats.dialects import is_conversation
 from patchweave.sources.listing import Listing
-from patchweave.sources.locate import Locator, locator_beside
+from patchweave.sources.locate import Locator
 from patchweave.sources.names import is_gzipped, is_hidden, kind_of, public_name
 from patchweave.sources.records import samples_from
 from patchweave.sources.tar_files import Member, tar_members
@@ -34,12 +33,11 @@ class _File(NamedTuple):
     value: Any  # text, parsed JSON or a SampleError; for a member that is not read, its size
 
 
-def read_tar(file: Blob, settings: Settings) -> Iterator[Listing]:
-    yield Listing(functools.partial(_samples, file, settings), file.size)
+def read_tar(file: Blob, locator: Locator) -> Iterator[Listing]:
+    yield Listing(functools.partial(_samples, file, locator), file.size)
 
 
-def _samples(tar: Blob, settings: Settings) -> Iterator[Sample]:
-    locator = locator_beside(tar, settings)
+def _samples(tar: Blob, locator: Locator) -> Iterator[Sample]:
     groups, problem = _read_groups(tar, locator)
     records = [record for key, files in groups for record in _split_at_dots(key, files)]
     # In the order of their media, which is how a compressed tar can be read.
