@@ -28,13 +28,15 @@ def workspace(tmp_path_factory):
     walk = [{"text": "My dog:"}, {"image": "photos/dog.jpg"}, {"text": "and the cat"}, {"video": "clips/cat.mp4"}]
     turns = [{"role": "user", "content": "<image>What is it?"}, {"role": "assistant", "content": "A dog."}]
     write_lines(folder / "chats.jsonl", [{"images": ["photos/dog.jpg"], "messages": turns}])
-    patchweave.build(write_lines(folder / "samples.jsonl", [{"id": "walk", "parts": walk}]), folder / "out")
+    records = [{"id": "walk", "parts": walk}, {"id": "cow", "image": "photos/cow.jpg", "caption": "A cow"}]
+    patchweave.build(write_lines(folder / "samples.jsonl", records), folder / "out")
     for name in ("configs", "jobs"):
         shutil.copytree(ROOT / name, folder / name)
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # stops the Ray Data recipe from asking who the host is
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_pages_code_runs(page, workspace, tmp_path):
     folder = shutil.copytree(workspace, tmp_path / "work")

@@ -271,4 +271,4 @@ class _Build:
         if self._is_listed and self._seconds:
             self._on_progress(Progress(self._counts["processed"], self._inputs, self._done_seconds / self._seconds))
         else:
-            self._on_progress(Progress(self._findings.inputs))
+            self._on_progress(Progress(self._findings.inputs, built=self._counts["processed"]))

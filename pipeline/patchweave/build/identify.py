@@ -64,7 +64,7 @@ def identify(
     is_wanted, is_unknown = np.zeros((2, len(chosen)), bool)
     is_wanted[owners[may_match]] = is_unknown[owners[listed.items["content"][indices] == UNKNOWN]] = True
     is_wanted |= np.isin(listed.rows["place"][chosen], built["place"][has(built, Flag.is_unreadable)])
-    is_migrating = has(built, Flag.is_unplaced).any() or any((s["content"] == UNKNOWN).any() for s in shelves)
+    is_migrating = bool(has(built, Flag.is_unplaced).any()) or any((s["content"] == UNKNOWN).any() for s in shelves)
     chosen = chosen if is_migrating else chosen[is_wanted & is_unknown]
     if len(chosen):
         start()

@@ -11,11 +11,10 @@ from msgspec import Struct
 
 from patchweave.errors import DatasetError
 from patchweave.plan.budget import Totals
-from patchweave.shards.description import Description
+from patchweave.shards.description import FORMAT_VERSION, Description
 from patchweave.storage import files
 from patchweave.storage.lock import LOCK
 
-NEWEST_FORMAT = 2
 MANIFEST = "dataset.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -115,9 +114,9 @@ def parse_manifest(root: str, data: bytes) -> Manifest:
     header = msgspec.json.decode(data, type=_Header)
     if header.format != "patchweave":
         raise DatasetError(f"{root} is not a patchweave dataset: its {MANIFEST} is another program's")
-    if not 1 <= header.format_version <= NEWEST_FORMAT:
+    if not 1 <= header.format_version <= FORMAT_VERSION:
         raise DatasetError(
-            f"{root} has format version {header.format_version}, which is newer than the version {NEWEST_FORMAT} "
+            f"{root} has format version {header.format_version}, which is newer than the version {FORMAT_VERSION} "
             "that this patchweave reads; upgrade patchweave"
         )
     manifest = msgspec.json.decode(data, type=Manifest)
