@@ -1,100 +1,86 @@
-"""Library calls alone, on every core, with nothing written: floor.py RACE decode|all SOURCE
+"""Library calls alone, on every core, with nothing written: floor.py decode|all SOURCE MODEL [FPS]
 
-`decode` only decodes: whole images, the reference frames of a clip up to its last whole second, eight keyframes for
-`snap`, and headers for `count`. `all` also resizes, patchifies and, except for Qwen, projects.
+`decode` only decodes. `all` also resizes, patchifies and, for a model with a patch embedding, projects.
 """
 
-import functools
-import io
+import itertools
 import multiprocessing
 import os
 import sys
-import tarfile
 from pathlib import Path
 
 import av
-import cykooz_resizer as simd
-import kornia_rs
 import numpy as np
 import simplejpeg
-from PIL import Image
+from msgspec.structs import replace
 
 import patchweave
 from patchweave.embed.patches import patchify
 from patchweave.embed.projector import Projector
 from patchweave.embed.weights import read_embedding
 from patchweave.executors.tasks import prepare_worker
+from patchweave.media.resize import Resizable
 
-RACE, KIND, SOURCE = sys.argv[1:]
-PROFILE = patchweave.profile("qwen2-vl" if RACE == "qwen" else "vit-b16")
+KIND, SOURCE, MODEL, *FPS = sys.argv[1:]
+PROFILE = patchweave.profile(MODEL, **({"fps": float(FPS[0])} if FPS else {}))
+PROJECTS = KIND == "all" and not PROFILE.checkpoint
+SCALER = av.video.reformatter.VideoReformatter()
 
 
-def decode_jpeg(data):
+def size_of(plan):
+    placement = plan.shape.views[0].placement
+    return placement.width, placement.height
+
+
+def photo(path):
+    data = path.read_bytes()
     height, width, *_ = simplejpeg.decode_jpeg_header(data)
-    scale = next((scale for scale in (8, 4, 2) if min(width, height) >= 448 * scale), 1)
-    return simplejpeg.decode_jpeg(data, min_width=-(-width // scale), min_height=-(-height // scale))
+    size = size_of(PROFILE.image(width=width, height=height))
+    scale = next((scale for scale in (8, 4, 2) if min(width / size[0], height / size[1]) >= 2 * scale), 1)
+    pixels = simplejpeg.decode_jpeg(data, min_width=-(-width // scale), min_height=-(-height // scale))
+    if KIND == "all":
+        yield Resizable.of(pixels).resized(size, PROFILE.filter).pixels()
 
 
-def decode_image(data):
-    if RACE == "png":
-        return kornia_rs.io.decode_image_png_u8(data, Image.open(io.BytesIO(data)).size[::-1], "rgb")
-    return np.asarray(Image.open(io.BytesIO(data))) if RACE == "webp" else decode_jpeg(data)
+def wanted_frames(decoder, packets, wanted):
+    """Decode the wanted frames, and once each the reference frames between them and their keyframes."""
+    starts = [number for number, packet in enumerate(packets) if packet.is_keyframe]
+    for start, stop in itertools.pairwise([*starts, len(packets)]):
+        if needed := [number for number in range(start, stop) if packets[number].pts in wanted]:
+            for packet in (*packets[start : needed[-1] + 1], None):
+                decoder.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else "NONREF"
+                yield from (frame for frame in decoder.decode(packet) if frame.pts in wanted)
+            decoder.flush_buffers()
 
 
-def images(path):
-    if RACE == "tars":
-        with tarfile.open(path) as archive:
-            yield from (decode_image(archive.extractfile(m).read()) for m in archive if m.name.endswith(".jpg"))
-    else:
-        yield decode_image(path.read_bytes())
-
-
-def frames(path):
-    with av.open(path, options={"codec_whitelist": "none"}) as container:
+def clip(path):
+    with av.open(path, options={"codec_whitelist": "none"}) as container:  # or opening it would decode frames
         stream = container.streams.video[0]
-        decoder = stream.codec_context
-        decoder.thread_count, decoder.skip_frame = 1, "NONREF"
-        if RACE == "snap":
-            for index in range(8):
-                container.seek(stream.duration * index // 8, stream=stream)
-                yield from decoder.decode(next(container.demux(stream))) + decoder.decode(None)
-        elif RACE == "clips":
-            decoded = container.decode(stream)
-            for second in range(int(stream.duration * stream.time_base - 1e-3) + 1):
-                if frame := next((frame for frame in decoded if frame.time >= second), None):
-                    yield frame
-
-
-def resized(pixels):
-    height, width, _ = pixels.shape
-    place = PROFILE.image(width=width, height=height).shape.placement
-    small = simd.ImageData(place.width, place.height, simd.PixelType.U8x3)
-    algorithm = simd.ResizeAlg.convolution(simd.FilterType.catmull_rom if RACE == "qwen" else simd.FilterType.bilinear)
-    whole = simd.ImageData(width, height, simd.PixelType.U8x3, pixels.tobytes())
-    simd.Resizer().resize(whole, small, simd.ResizeOptions(algorithm))
-    return np.frombuffer(small.get_buffer(), np.uint8).reshape(place.height, place.width, 3)
-
-
-@functools.cache
-def projector():
-    return Projector(read_embedding(PROFILE.weights, PROFILE.patching), PROFILE.patching)
+        packets = [packet for packet in container.demux(stream) if packet.size]
+        times = sorted(packet.pts for packet in packets if not packet.is_discard)
+        rate = float(stream.average_rate)
+        plan = PROFILE.video(width=stream.width, height=stream.height, frame_count=len(times), frame_rate=rate)
+        stream.codec_context.thread_count = 1
+        for frame in wanted_frames(stream.codec_context, packets, {times[index] for index in plan.frame_indices}):
+            if KIND == "all":
+                scaled = SCALER.reformat(
+                    frame, *size_of(plan), "rgb24", interpolation=PROFILE.filter.upper(), threads=1
+                )
+                yield scaled.to_ndarray()
 
 
 def work(paths):
     prepare_worker(())
-    scaler = av.video.reformatter.VideoReformatter()
+    patching = PROFILE.patching
+    projector = PROJECTS and Projector(read_embedding(PROFILE.weights, patching), patching)
     for path in paths:
-        is_video = path.suffix == ".mp4"
-        for picture in frames(path) if is_video else images(path):
-            if KIND == "decode":
-                continue
-            small = (
-                scaler.reformat(picture, 224, 224, "rgb24", threads=1).to_ndarray() if is_video else resized(picture)
-            )
-            if RACE == "qwen":
-                patchify([small], PROFILE.patching, PROFILE.patching.order)
+        pictures = clip(path) if path.suffix == ".mp4" else photo(path)
+        while step := list(itertools.islice(pictures, patching.temporal)):
+            if projector:
+                grid = np.array(step[0].shape[:2]) // patching.patch
+                projector.project(patchify(step, patching, "channels-last"), *grid.tolist())
             else:
-                projector().project(patchify([small], PROFILE.patching, "channels-last"), 14, 14)
+                patchify(step, replace(patching, temporal=len(step)), patching.order)
 
 
 if __name__ == "__main__":

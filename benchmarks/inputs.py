@@ -1,188 +1,181 @@
-"""Makes the benchmark's inputs from a folder of photos and videos, or from drawn ones."""
+"""Makes each folder of inputs once, from a folder of photos and videos or from drawn ones.
+
+Inputs repeat a few originals, but no two have the same bytes, since a build would decode those only once.
+"""
 
 import functools
-import io
 import itertools
-import os
+import json
+import random
+import shutil
 import tarfile
 from pathlib import Path
 
-import av
-import numpy as np
-from PIL import Image, ImageFilter, ImageOps
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image, ImageOps
 
-MINUTE_CLIPS = 24
-FRAME_RATE = 30
+from media_files import Encoding, drawn, encoded, enlarged, looped, numbered, panning, picture_of, saved
+
+ENCODINGS = {
+    "720p": Encoding("libx264", (1280, 720), 250, 20),
+    "1080p": Encoding("libx264", (1920, 1080), 60),
+    "4k": Encoding("libx264", (3840, 2160), 60, 5),
+    "short_gop": Encoding("libx264", (1280, 720), 12),
+    "hevc": Encoding("libx265", (1280, 720), 250),
+    "vp9": Encoding("libvpx-vp9", (1280, 720), 128),
+    "av1": Encoding("libsvtav1", (1280, 720), 160),
+    "minutes": Encoding("libx264", (640, 360), 60, 60),
+}
+# Folders of plain files: their originals, and how many copies they hold.
+COPIES = {
+    "photos": ("photos", 10_000),
+    "photos_5000": ("photos", 5000),
+    "photos_400": ("photos", 400),
+    "photos_20": ("photos", 20),
+    "large": ("large", 500),
+    "png": ("png", 3000),
+    "webp": ("webp", 2500),
+    "clips": ("clips", 135),
+    "clips_64": ("clips", 64),
+    "clips_1250": ("clips", 1250),
+    "720p": ("720p", 24),
+    "1080p": ("1080p", 24),
+    "4k": ("4k", 12),
+    "short_gop": ("short_gop", 160),
+    "hevc": ("hevc", 48),
+    "vp9": ("vp9", 40),
+    "av1": ("av1", 40),
+    "minutes": ("minutes", 300),
+    "dots": ("dot", 200_000),
+    "few_dots": ("dot", 20_000),
+}
+# Folders with a chats.jsonl: how many conversations, each about its own photo, and the exchanges in each.
+CHATS = {"chats_500": (500, 2), "chats_4000": (4000, 2), "short_turns": (2000, 30)}
+NAMES = (*COPIES, *CHATS, "tars", "dot_tars", "dot_tables")
 
 
 class Inputs:
-    """Each property is a folder, made when first asked for. Repeats are hard links, so the disk holds few bytes."""
-
     def __init__(self, work, media, scale):
         self.work, self.media, self.scale = Path(work), media and Path(media), scale
 
+    def scaled(self, count):
+        return max(2, round(count * self.scale))
+
     def folder(self, name):
-        path = self.work / f"{name}-{self.scale:g}"
+        if name in COPIES:
+            return self._made(name, functools.partial(self._copy, *COPIES[name]))
+        if name in CHATS:
+            return self._made(name, functools.partial(self._make_chats, *CHATS[name]))
+        return self._made(name, getattr(self, f"_make_{name}"))
+
+    def files(self, name):
+        return sorted(self.folder(name).iterdir())
+
+    def _made(self, name, make):
+        path, partial = self.work / name, self.work / f"{name}-partial"
         if not path.exists():
-            partial = path.with_name(f"{path.name}-partial")
+            shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            getattr(self, f"_make_{name}")(partial)
+            make(partial)
             partial.rename(path)
         return path
 
-    def _repeat(self, originals, count, folder, prefix=""):
-        for index, original in zip(range(max(2, round(count * self.scale))), itertools.cycle(originals)):
-            os.link(original, folder / f"{prefix}{index:06}{original.suffix.lower()}")
-
-    def _originals(self, name, contents, suffix):
-        folder = self.work / "originals" / name
-        if not folder.exists():
-            folder.mkdir(parents=True)
+    def _originals(self, kind):
+        def make(folder):
+            suffix, contents = self._contents(kind)
             for index, data in enumerate(contents):
                 (folder / f"{index:04}{suffix}").write_bytes(data)
-        return sorted(folder.iterdir())
 
-    @functools.cached_property
-    def _photos(self):
-        found = self.media and sorted(p for p in self.media.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
-        small = [path.read_bytes() for path in found or () if np.prod(Image.open(path).size) < 1e6]
-        return self._originals(
-            "photos", small or (_saved(_drawn(seed), "JPEG", quality=92) for seed in range(60)), ".jpg"
-        )
+        return sorted(self._made(f"originals/{kind}", make).iterdir())
 
-    def _pictures(self):
-        return (Image.open(path).convert("RGB") for path in self._photos)
+    def _contents(self, kind):
+        """Return the suffix and the bytes of the originals of that kind."""
+        found = sorted(self.media.rglob("*")) if self.media else []
+        if kind == "photos":
+            jpegs = (path for path in found if path.suffix.lower() in (".jpg", ".jpeg"))
+            small = [path.read_bytes() for path in jpegs if (image := Image.open(path)).width * image.height < 1e6]
+            return ".jpg", small or (saved(drawn(seed), "JPEG", quality=92) for seed in range(60))
+        if kind == "clips":
+            h264 = [path.read_bytes() for path in found if path.suffix == ".mp4" and picture_of(path)[0] == "h264"]
+            encoding = Encoding("libx264", (640, 360), 250)
+            return ".mp4", h264 or (encoded(panning(drawn(seed)), encoding) for seed in range(6))
+        if encoding := ENCODINGS.get(kind):
+            sharpest = max(self._originals("clips"), key=picture_of)
+            seconds = max(0.5, encoding.seconds * min(1, 10 * self.scale))  # a trial run must not wait for encoders
+            return ".mp4", [encoded(looped(sharpest), encoding._replace(seconds=seconds))]
+        pictures = (Image.open(path).convert("RGB") for path in self._originals("photos")[: self.scaled(100)])
+        return {
+            "large": (".jpg", map(enlarged, itertools.islice(pictures, 12))),
+            "png": (".png", (saved(picture, "PNG") for picture in pictures)),
+            "webp": (".webp", (saved(picture, "WEBP", quality=85) for picture in pictures)),
+            "square": (
+                ".jpg",
+                (saved(ImageOps.pad(p, (256, 256), color="white"), "JPEG", quality=95) for p in pictures),
+            ),
+            "dot": (".png", [saved(Image.new("RGB", (16, 16)), "PNG")]),
+        }[kind]
 
-    @functools.cached_property
-    def _clips(self):
-        found = self.media and sorted(self.media.rglob("*.mp4"))
-        h264 = [path.read_bytes() for path in found or () if _codec(path) == "h264"]
-        drawn = (_encoded(_panning(_drawn(seed), 10 * FRAME_RATE), 250) for seed in range(6))
-        return self._originals("clips", h264 or drawn, ".mp4")
+    def _copies(self, kind, count):
+        """Yield the name and the bytes of each."""
+        originals = itertools.cycle([(path.suffix, path.read_bytes()) for path in self._originals(kind)])
+        for number, (suffix, data) in enumerate(itertools.islice(originals, count)):
+            yield f"{number:07}{suffix}", numbered(data, suffix, number)
 
-    @functools.cached_property
-    def _minutes(self):
-        def footage(path):
-            while True:
-                with av.open(path) as container:
-                    yield from (
-                        frame.to_ndarray(format="rgb24", width=640, height=360) for frame in container.decode(video=0)
-                    )
+    def _copy(self, kind, count, folder):
+        for name, data in self._copies(kind, self.scaled(count)):
+            (folder / name).write_bytes(data)
 
-        encoded = (
-            _encoded(itertools.islice(footage(path), 60 * FRAME_RATE), 2 * FRAME_RATE) for path in self._clips[:4]
-        )
-        return self._originals("minutes", encoded, ".mp4")
-
-    def _make_photos(self, folder):
-        self._repeat(self._photos, 10_000, folder)
-
-    def _make_twenty(self, folder):
-        for path in self._photos[:20]:
-            os.link(path, folder / path.name)
-
-    def _make_large(self, folder):
-        def enlarged(picture):
-            # Grain brings a smooth enlargement up to the 3 MB or so of a camera's file.
-            grain = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1))
-            pixels = np.asarray(picture.resize((4000, 3000), Image.Resampling.BICUBIC)) + grain
-            return _saved(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), "JPEG", quality=92)
-
-        self._repeat(
-            self._originals("large", map(enlarged, itertools.islice(self._pictures(), 12)), ".jpg"), 800, folder
-        )
-
-    def _make_png(self, folder):
-        self._repeat(self._originals("png", (_saved(p, "PNG") for p in self._pictures()), ".png"), 4000, folder)
-
-    def _make_webp(self, folder):
-        self._repeat(
-            self._originals("webp", (_saved(p, "WEBP", quality=85) for p in self._pictures()), ".webp"), 4000, folder
-        )
-
-    def _make_qwen(self, folder):
-        self._repeat(self._photos, 3000, folder)
+    def _make_chats(self, count, exchanges, folder):
+        self._copy("photos", count, folder)
+        records, draws = [], random.Random(0)
+        for path in sorted(folder.iterdir()):
+            messages = []
+            for turn in range(2 * exchanges):
+                content = [{"type": "image"}] * (turn == 0) + [{"type": "text", "text": _words(draws, 60 // exchanges)}]
+                messages.append({"role": ("user", "assistant")[turn % 2], "content": content})
+            records.append({"id": path.stem, "messages": messages, "images": [path.name]})
+        write_lines(folder / "chats.jsonl", records)
 
     def _make_tars(self, folder):
-        small = [_saved(ImageOps.pad(p, (256, 256), color="white"), "JPEG", quality=95) for p in self._pictures()]
-        pictures, per_tar = itertools.cycle(small), max(1, round(2500 * self.scale))
-        for number in range(4):
-            with tarfile.open(folder / f"{number:05}.tar", "w") as archive:
-                for index in range(number * per_tar, (number + 1) * per_tar):
-                    caption = f"Photograph number {index}, which shows an animal outdoors on a bright afternoon."
-                    for suffix, data in (("jpg", next(pictures)), ("txt", caption.encode())):
-                        member = tarfile.TarInfo(f"{index:09}.{suffix}")
+        self._pack("square", 4, 2500, folder)
+
+    def _make_dot_tars(self, folder):
+        self._pack("dot", 200, 5000, folder)
+
+    def _pack(self, kind, tars, samples_each, folder):
+        copies = self._copies(kind, tars * self.scaled(samples_each))
+        for number in range(tars):
+            with open(folder / f"{number:05}.tar", "wb") as file:
+                for name, picture in itertools.islice(copies, self.scaled(samples_each)):
+                    key = name.partition(".")[0]
+                    caption = f"Photograph number {key}, which shows an animal outdoors on a bright afternoon."
+                    for member, data in (
+                        (tarfile.TarInfo(name), picture),
+                        (tarfile.TarInfo(f"{key}.txt"), caption.encode()),
+                    ):
                         member.size = len(data)
-                        archive.addfile(member, io.BytesIO(data))
+                        file.write(member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
+                file.write(bytes(2 * tarfile.BLOCKSIZE))
 
-    def _make_clips(self, folder):
-        self._repeat(self._clips, 135, folder)
-
-    def _make_many_clips(self, folder):
-        self._repeat(self._clips, 3000, folder)
-
-    def _make_minutes(self, folder):
-        self._repeat(self._minutes, MINUTE_CLIPS, folder)
-
-    def _make_many_minutes(self, folder):
-        self._repeat(self._minutes, 300, folder)
-
-    def _make_long(self, folder):
-        joined(sorted(self.folder("minutes").iterdir()), folder / "long.mp4")
-
-    def _make_mix(self, folder):
-        self._repeat(self._photos, 3000, folder)
-        for number in range(3):
-            os.link(self.folder("long") / "long.mp4", folder / f"video{number}.mp4")
+    def _make_dot_tables(self, folder):
+        """Write Parquet files that hold the dots, and manifests that name them. The largest names each ten times."""
+        names = [f"../dots/{path.name}" for path in self.files("dots")]
+        for rows in (20_000, 200_000, 2_000_000):
+            named = enumerate(itertools.islice(itertools.cycle(names), self.scaled(rows)))
+            write_lines(folder / f"{rows}.jsonl", ({"id": str(n), "image": p, "caption": f"row {n}"} for n, p in named))
+        for rows in (20_000, 200_000):
+            ids, pictures = zip(*self._copies("dot", self.scaled(rows)), strict=True)
+            table = pa.table({"id": ids, "image": pictures, "caption": [f"row {name}" for name in ids]})
+            pq.write_table(table, folder / f"{rows}.parquet", row_group_size=5000)
 
 
-def joined(minutes, path):
-    """One-minute clips end to end, without encoding them again."""
-    with av.open(path, "w") as target:
-        stream = None
-        for minute, clip in enumerate(minutes):
-            with av.open(clip) as source:
-                stream = stream or target.add_stream_from_template(source.streams.video[0])
-                for packet in (packet for packet in source.demux(video=0) if packet.size):
-                    shift = int(60 * minute / packet.time_base)
-                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                    target.mux(packet)
+def write_lines(path, records):
+    with open(path, "w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
     return path
 
 
-def _codec(path):
-    with av.open(path) as container:
-        return container.streams.video[0].codec_context.name
-
-
-def _saved(image, kind, **settings):
-    file = io.BytesIO()
-    image.save(file, kind, **settings)
-    return file.getvalue()
-
-
-def _drawn(seed, size=(500, 400)):
-    """Noise at every scale, which compresses about as a photograph does."""
-    random = np.random.default_rng(seed)
-    layers = (Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)) for side in (4, 12, 40, 130, 400))
-    pixels = sum(
-        np.asarray(layer.resize(size, Image.Resampling.BICUBIC)) * share
-        for layer, share in zip(layers, (0.4, 0.25, 0.15, 0.1, 0.1), strict=True)
-    )
-    return Image.fromarray(pixels.astype(np.uint8)).filter(ImageFilter.SHARPEN)
-
-
-def _panning(picture, frames):
-    wide = np.asarray(picture.resize((640 + frames, 360)))
-    return (np.ascontiguousarray(wide[:, shift : shift + 640]) for shift in range(frames))
-
-
-def _encoded(frames, keyframe_interval):
-    file = io.BytesIO()
-    with av.open(file, "w", "mp4") as container:
-        options = {"g": str(keyframe_interval), "sc_threshold": "0"}
-        stream = container.add_stream("libx264", rate=FRAME_RATE, width=640, height=360, options=options)
-        for pixels in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
-        container.mux(stream.encode())
-    return file.getvalue()
+def _words(draws, count):
+    words = ("the", "small", "brown", "animal", "stands", "near", "water", "under", "bright", "leaves", "and", "looks")
+    return " ".join(draws.choices(words, k=count)).capitalize() + "."

@@ -2,28 +2,42 @@
 
 import argparse
 import json
-import math
-import os
 import re
 import subprocess
 import sys
+import time
+import traceback
 from pathlib import Path
 
 import psutil
 
+import inputs
+import page
 from bench import HERE, Bench
 from checks import CHECKS
-from races import RACES, run_race
+from patchweave.embed.projector import cpu_has_8_bit_dot_product
+from races import RACES, SWEEP, run_race
 
-PAGE = HERE.parent / "docs/benchmarks.md"
-
-
-def table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+CASES = [*RACES, *SWEEP, *CHECKS]
 
 
-def verdict(holds):
-    return {True: "met", False: "**missed**", None: ""}[None if holds is None else bool(holds)]
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"{' '.join(CASES)}, or sweep for {' '.join(SWEEP)}")
+    parser.add_argument("--media", help="a folder of JPEGs and MP4s; without it, they are drawn")
+    parser.add_argument("--work", default=HERE / "work", help="for inputs and saved results; needs about 25 GB")
+    parser.add_argument("--scale", type=float, default=1, help="of the number of inputs")
+    parser.add_argument("--rounds", type=int, default=2, help="of each race")
+    parser.add_argument("--baseline", metavar="DIR", help="a checkout of another release, for the printed races")
+    parser.add_argument("--write", action="store_true", help="rewrite the page from all saved results")
+    parser.add_argument("--inputs-only", action="store_true", help="make the inputs, and run nothing")
+    parser.add_argument("--page-only", action="store_true", help="rewrite the page, and run nothing")
+    parser.add_argument("--peers-python", required=True)
+    arguments = parser.parse_args()
+    arguments.cases = [name for given in arguments.cases for name in (SWEEP if given == "sweep" else [given])]
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {' '.join(sorted(unknown))}")
+    return arguments
 
 
 def versions(python, names):
@@ -31,84 +45,58 @@ def versions(python, names):
     return subprocess.check_output([python, "-c", program], text=True).strip()
 
 
-def setting(arguments):
-    cpu = Path("/proc/cpuinfo").read_text()
-    model = re.search(r"model name\s*: (.*)", cpu)
-    machine = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}"
-    memory, media = psutil.virtual_memory().total / 2**30, "real photos and videos" if arguments.media else "drawn"
+def setting(bench, missing):
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{bench.cores} cores of {model[1] if model else 'an unnamed CPU'}"
+    memory, media = psutil.virtual_memory().total / 2**30, "real photos and videos" if bench.inputs.media else "drawn"
     ours = "ray av pillow simplejpeg kornia-rs onnxruntime pyarrow"
     peers = "torch torchvision torchcodec ray daft datasets transformers webdataset"
     lines = (
-        f"Machine: {machine} {'with' if 'vnni' in cpu else 'without'} VNNI, {memory:.0f} GiB.",
-        f"Media: {media}{'' if arguments.scale == 1 else f', {arguments.scale:g} times the stated counts'}.",
-        f"Rounds: {arguments.rounds}.",
+        f"Machine: {machine} {'with' if cpu_has_8_bit_dot_product() else 'without'} VNNI, {memory:.0f} GiB.",
+        f"Media: {media}{'' if bench.scale == 1 else f', {bench.scale:g} times the stated counts'}.",
         f"Ours: Python {sys.version.split()[0]}, {versions(sys.executable, ours)}.",
-        f"Peers: {versions(arguments.peers_python, peers)}.",
+        f"Peers: {versions(bench.peers_python, peers)}.",
+        *([f"Not measured: {', '.join(missing)}."] if missing else []),
     )
     return "\n".join(f"- {line}" for line in lines)
 
 
-def figures(results):
-    summary, details = [], []
-    for name in (name for name in RACES if name in results):
-        race, rows, floors = RACES[name], results[name]["rows"], results[name]["floors"]
-        ours = rows["patchweave"][0]
-        ratio = min(row[0] for label, row in rows.items() if label != "patchweave") / ours
-        decoding, libraries = (
-            f"{floors[kind]:.1f} s ({ours / floors[kind]:.2f}x)" if kind in floors else "" for kind in ("decode", "all")
-        )
-        if limit := race.decoding_target:
-            decoding += f"; {limit:g}x {verdict(ours <= limit * floors['decode'])}"
-        lead, target = f"{math.floor(100 * ratio) / 100:.2f}x", f"{race.target:g}x {verdict(ratio >= race.target)}"
-        summary.append([race.title, f"{ours:.1f} s", lead, target, decoding, libraries])
-        for label, (best, worst, largest, total) in rows.items():
-            work = race.title if label == "patchweave" else ""
-            times = (f"{best:.1f}", f"{worst:.1f}", f"{best / ours:.2f}x")
-            details.append([work, label, *times, f"{largest:.0f}", f"{total:.0f}"])
-    checks = [
-        [what, result, f"{target} {verdict(holds)}"]
-        for name in CHECKS
-        for what, result, target, holds in results.get(name, ())
-    ]
-    header = [
-        "Work",
-        "patchweave",
-        "Fastest peer takes",
-        "Target",
-        "Decoding alone (ours is)",
-        "Library calls alone (ours is)",
-    ]
-    return "\n\n".join(
-        [
-            "## Against the fastest peer",
-            table(header, summary),
-            "## Every run",
-            table(["Work", "Tool", "Best, s", "Worst, s", "Against ours", "Largest, MB", "All processes, MB"], details),
-            "## Start-up, scale and loading",
-            table(["Measure", "Result", "Target"], checks),
-        ]
-    )
+def run_case(bench, name, path):
+    """Save a case's results, and tell whether there are any. One that fails leaves none, not an earlier run's."""
+    started = time.perf_counter()
+    path.unlink(missing_ok=True)
+    bench.clear()
+    try:
+        if name in CHECKS:
+            result = list(CHECKS[name](bench))
+        else:
+            result = run_race(bench, (RACES | SWEEP)[name], bench.rounds if name in RACES else 1)
+        path.write_text(json.dumps(result, default=bool))
+        shown = page.figures({name: result}, with_baseline=True)
+    except Exception:
+        shown = f"FAILED\n{traceback.format_exc()}"
+    bench.clear()
+    print(f"# {name}, in {time.perf_counter() - started:.0f} s\n\n{shown}\n", flush=True)
+    return path.exists()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=" ".join([*RACES, *CHECKS]))
-    parser.add_argument("--media", help="a folder of JPEGs and MP4s; without it, they are drawn")
-    parser.add_argument("--work", default=HERE / "work", help="needs about 15 GB")
-    parser.add_argument("--scale", type=float, default=1, help="of the number of inputs")
-    parser.add_argument("--rounds", type=int, default=2, help="of each race")
-    parser.add_argument("--peers-python", required=True)
-    arguments = parser.parse_args()
-    bench = Bench(arguments.work, arguments.media, arguments.scale, arguments.rounds, arguments.peers_python)
-    results = {}
-    for name in arguments.cases or [*RACES, *CHECKS]:
-        results[name] = run_race(bench, name) if name in RACES else list(CHECKS[name](bench))
-        print(name, json.dumps(results[name], default=bool), file=sys.stderr, flush=True)
-    text = f"{setting(arguments)}\n\n{figures(results)}"
-    print(text)
-    if not arguments.cases:
-        before, opening, _, closing, after = re.split(r"(<!-- /?figures -->)", PAGE.read_text())
-        PAGE.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
+    given = parse_arguments()
+    bench = Bench(given.work, given.media, given.scale, given.rounds, given.peers_python, given.baseline)
+    if given.inputs_only:
+        for name in inputs.NAMES:
+            print(bench.inputs.folder(name), flush=True)
+        return
+    (bench.work / "results").mkdir(exist_ok=True)
+    paths = {name: bench.work / f"results/{name}.json" for name in CASES}
+    chosen = [] if given.page_only else given.cases or CASES
+    failed = [name for name in chosen if not run_case(bench, name, paths[name])]
+    if given.write or not given.cases:
+        results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+        head = setting(bench, [name for name in CASES if name not in results])
+        page.rewrite(HERE.parent / "docs/benchmarks.md", f"{head}\n\n{page.figures(results)}")
+    if failed:
+        sys.exit(f"failed: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
