@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from patchweave import watchdog
 from patchweave.build.feed import Feed
-from patchweave.build.listing import Findings, Inputs, Spool
+from patchweave.build.listing import Findings
+from patchweave.build.naming import Naming
 from patchweave.build.planning import Tokeniser, prepare, prober
 from patchweave.build.progress import OnProgress, Progress
-from patchweave.build.scheduling import Naming
 from patchweave.build.unit import Unit, blame
+from patchweave.build.waves import Inputs, Spool
 from patchweave.config.parsing import COMPARABLE
 from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, UsageError

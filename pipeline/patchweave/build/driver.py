@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import time
 from collections import Counter
@@ -14,11 +13,12 @@ from msgspec.structs import replace
 from patchweave.build.feed import Feed
 from patchweave.build.identify import identify
 from patchweave.build.job import BuildJob, build_job
-from patchweave.build.listing import Findings, Inputs, waves
+from patchweave.build.listing import Batch, Findings
 from patchweave.build.progress import OnProgress, Progress
-from patchweave.build.scheduling import Cut, Naming, cut_segment
+from patchweave.build.scheduling import Schedule
 from patchweave.build.summary import BuildSummary, summarise
-from patchweave.build.unit import Edit, Unit, UnitResult, blame, build_unit, encode_unit
+from patchweave.build.unit import Unit, UnitResult, blame, build_unit, encode_unit
+from patchweave.build.waves import Inputs, waves
 from patchweave.config.settings import Settings
 from patchweave.errors import UsageError
 from patchweave.executors.tasks import Task
@@ -26,9 +26,8 @@ from patchweave.executors.workers import Workers
 from patchweave.shards import manifest as layout
 from patchweave.state import output
 from patchweave.state.decide import NO_PARTNER, Action, Decision, decide, note_whereabouts, spare_damaged_shards
-from patchweave.state.earlier import Earlier, Shelf, reused_shelf, shelf_of
-from patchweave.state.ids import Ids
-from patchweave.state.inputs import INPUT, UNKNOWN, Flag, Indices, Mask, Rows, has, version_of
+from patchweave.state.earlier import Shelf, reused_shelf
+from patchweave.state.inputs import INPUT, Flag, Indices, Mask, Rows, has, version_of
 from patchweave.state.ledger import Ledger
 from patchweave.state.settings import first_difference
 from patchweave.state.unchanged import Unchanged
@@ -36,6 +35,7 @@ from patchweave.state.units import threads_for
 
 _ENCODER_COST = 30  # times the cost of making patches
 _LONG_SECONDS = 72  # a job with that much work in tars starts before they are all listed
+_LONG_UNIT_SECONDS = 6
 
 
 @contextlib.contextmanager
@@ -69,10 +69,6 @@ def building(
         yield build_once
 
 
-def _indices(mask: Mask, start: int, stop: int) -> Indices:
-    return np.arange(start, stop, dtype=np.int32)[mask[start:stop]]
-
-
 class _Build:
     """One pass over the sources."""
 
@@ -83,7 +79,6 @@ class _Build:
         self._built, self._reused = ledger.built, [reused] if reused else []
         self._findings, self._counts = Findings(), Counter[str]()
         self._unchanged = Unchanged(ledger.built.inputs, ledger.actions == Action.undecided, job.settings.job.retry)
-        self._ids: Ids | None = None
         self._running: dict[int, tuple[float, Indices]] = {}  # each unit's seconds, and its inputs' partners
         self._inputs, self._seconds, self._done_seconds, self._is_listed = 0, 0.0, 0.0, False
 
@@ -128,6 +123,7 @@ class _Build:
             self._start(packed_seconds)
 
     def _is_changed(self, listed: Rows) -> Mask:
+        """Note the unchanged inputs of a batch as kept, and tell which are the others."""
         is_unchanged, rows = self._unchanged.take(listed)
         self._ledger.actions[rows] = Action.keep
         self._counts["unchanged"] += len(rows)
@@ -141,12 +137,17 @@ class _Build:
         return has_fields and (self._feed.is_stream or self._workers.name is not None)
 
     def _units(self, is_watching: bool) -> Iterator[Unit | None]:
+        """List the inputs and yield their units, or None while a stream has nothing new."""
         settings, findings = self._job.settings, self._findings
         settle_seconds = settings.job.settle_seconds * is_watching
-        batches = self._feed.batches(settings, self._workers, findings, settle_seconds, self._start_for_listing)
-        noted = (self._show_progress() or batch for batch in batches)  # type: ignore[func-returns-value]
+
+        def batches() -> Iterator[Batch | None]:
+            for batch in self._feed.batches(settings, self._workers, findings, settle_seconds, self._start_for_listing):
+                yield batch
+                self._show_progress()
+
         for wave in waves(
-            noted, findings, self._ledger.first_position, self._is_changed, self._may_start, self._feed.is_stream
+            batches(), findings, self._ledger.first_position, self._is_changed, self._may_start, self._feed.is_stream
         ):
             if wave is None:
                 yield None
@@ -158,6 +159,7 @@ class _Build:
             yield from self._wave_units(listed, self._decide(listed))
 
     def _decide(self, listed: Inputs) -> Decision:
+        """Hash what may have been built before, ask `decide` about a wave, and note its answer in the ledger."""
         ledger, built, settings = self._ledger, self._built, self._job.settings.job
         shelves = [built.stored, *(shelf.stored for shelf in self._reused)]
         is_migrating = has(built.inputs, Flag.is_unplaced)
@@ -179,75 +181,27 @@ class _Build:
         return decision
 
     def _wave_units(self, listed: Inputs, decision: Decision) -> Iterator[Unit]:
-        has_work, built, settings = decision.has_work, self._built, self._job.settings
-        if not has_work.any():
+        if not (inputs := int(decision.has_work.sum())):
             return
-        is_edit = decision.partners != NO_PARTNER
-        # Cutting as a stopped build did, and leaving out what it finished, gives the bytes of an unbroken build.
-        is_cut = has_work.copy()
-        is_cut[is_edit] |= has(built.inputs, Flag.is_recent)[decision.partners[is_edit]]
-        earlier = self._earlier(listed, self._edits_recent(decision))
-        self._ids = self._ids or Ids(built.inputs["id"][~self._frees_id()])
-        naming = Naming(listed, settings.sources.duplicate_ids == "reject")
-        cuts: list[tuple[int, Cut]] = []
-        segments = list(itertools.pairwise([0, *listed.segment_stops]))
-        for start, stop in segments:
-            chosen, is_last = _indices(is_cut, start, stop), self._is_listed and stop == len(listed)
-            for cut in cut_segment(listed, chosen, earlier, settings.job.shard_samples, is_last):
-                if len(rows := cut.rows[has_work[cut.rows]]):
-                    cuts.append((self._ledger.take_number(), dataclasses.replace(cut, rows=rows)))
-        for start, stop in segments:
-            naming.claim(self._ids, _indices(has_work & ~is_edit, start, stop))
-        left = sum(cut.seconds for _, cut in cuts)
-        self._inputs, self._seconds = self._inputs + int(has_work.sum()), self._seconds + left
+        schedule = Schedule(listed, decision, self._ledger, self._reused, self._job.settings, self._is_listed)
+        seconds = {number: cut.seconds for number, cut in schedule.cuts.items()}
+        left = sum(seconds.values())
+        self._inputs, self._seconds = self._inputs + inputs, self._seconds + left
         self._start(left if self._is_listed else left * self._feed.times_longer(len(listed)))
-        is_first = not self._ledger.has_begun
-        self._ledger.begin()
-        if is_first:
+        if not self._ledger.has_begun:
+            self._ledger.begin()
             self._workers.check_paths(f"{self._job.root}/{layout.SETTINGS}")
         self._show_progress()
         # Long videos first, so that none is left running alone at the end.
-        for number, cut in sorted(cuts, key=lambda entry: -entry[1].seconds * (entry[1].seconds > 6)):
-            threads = threads_for(cut.seconds, left if self._is_listed else math.inf, self._workers.count)
-            yield replace(self._unit(listed, decision, naming, earlier, number, cut), threads=threads)
-            left -= cut.seconds
-
-    def _frees_id(self) -> Mask:
-        """Tell which built inputs give up their ids. A pruned sample's is not given to another in the same build."""
-        return np.asarray((self._ledger.actions == Action.remove) & ~has(self._built.inputs, Flag.has_sample))
-
-    def _edits_recent(self, decision: Decision) -> bool:
-        return bool((has(self._built.inputs, Flag.is_recent) & ~np.isin(decision.built, (0, Action.keep))).any())
-
-    def _earlier(self, listed: Inputs, with_recent: bool) -> Earlier:
-        own = shelf_of(self._built)
-        is_sound = np.array([media.file.path not in self._ledger.damaged_media for media in own.media], bool)
-        usable = is_sound & (with_recent | ~self._ledger.is_recent)
-        reused = ((shelf, np.ones(len(shelf.media), bool)) for shelf in self._reused)
-        return Earlier([(own, usable), *reused], listed.items["content"])
-
-    def _unit(
-        self, listed: Inputs, decision: Decision, naming: Naming, earlier: Earlier, number: int, cut: Cut
-    ) -> Unit:
-        built, partners = self._built, decision.partners[cut.rows]
-        positions = listed.rows["position"][cut.rows]
-        is_edit = partners != NO_PARTNER
-        positions[is_edit] = built.inputs["position"][partners[is_edit]]  # an edit keeps its place and its id
-        order = np.argsort(positions, kind="stable")
-        chosen, partners = cut.rows[order], partners[order]
-        inputs, edits = listed.rows[chosen], {}
-        inputs["position"] = positions[order]
-        for place in np.flatnonzero(partners != NO_PARTNER).tolist():
-            row = int(partners[place])
-            shard, before = int(built.shard_of(np.array(row))), built.inputs[row]
-            name, offset = built.receipts[shard].shard.name, row - int(built.input_starts[shard])
-            edits[place], inputs["id"][place] = Edit(name, offset, built.id_of(row), int(before["lost"])), before["id"]
-        contents = listed.items["content"][listed.items_of(chosen)[0]]
-        holdings = earlier.holdings(contents[contents != UNKNOWN], cut.media_file)
-        self._running[number] = (cut.seconds, partners)
-        return replace(naming.unit_of(chosen), number=number, inputs=inputs.tobytes(), edits=edits, earlier=holdings)
+        for number in sorted(seconds, key=lambda number: -seconds[number] * (seconds[number] > _LONG_UNIT_SECONDS)):
+            unit, partners = schedule.unit(number)
+            self._running[number] = (seconds[number], partners)
+            threads = threads_for(seconds[number], left if self._is_listed else math.inf, self._workers.count)
+            yield replace(unit, threads=threads)
+            left -= seconds[number]
 
     def _record(self, unit: Unit, result: UnitResult) -> None:
+        """Note a finished unit. What it replaces goes when the build ends, and what it could not replace stays."""
         ledger, built = self._ledger, self._built
         ledger.record(unit.number, result.receipt)
         seconds, partners = self._running.pop(unit.number)

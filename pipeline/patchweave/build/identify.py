@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from patchweave.build.listing import Inputs
+from patchweave.build.waves import Inputs
 from patchweave.errors import SampleError
 from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers

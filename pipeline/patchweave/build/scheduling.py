@@ -1,24 +1,23 @@
 """Turns the inputs that need work into units, so that each item is decoded once and earlier media is not copied."""
 
-import pickle
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
-from patchweave.build.listing import Inputs
-from patchweave.build.unit import Unit
-from patchweave.errors import Rejection
-from patchweave.samples import Sample
-from patchweave.state.earlier import NOWHERE, Earlier
-from patchweave.state.ids import Ids
-from patchweave.state.inputs import ABSENT, Flag, Indices, has
+from patchweave.build.naming import Naming
+from patchweave.build.unit import Edit, Unit
+from patchweave.build.waves import Inputs
+from patchweave.config.settings import Settings
+from patchweave.state.decide import NO_PARTNER, Action, Decision
+from patchweave.state.earlier import NOWHERE, Earlier, Shelf, shelf_of
+from patchweave.state.inputs import ABSENT, UNKNOWN, Flag, Indices, Mask, has
+from patchweave.state.ledger import Ledger
 from patchweave.state.units import Seconds, cut_units, first_uses, sharing_groups
 
 _BORROWING_SHARE = 0.03  # of the time that decoding an item would take
-_CLAIMED_AT_ONCE = 2**18
-_REJECTED = -1  # in place of the number of a repeated id
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +27,72 @@ class Cut:
     media_file: int = NOWHERE  # the earlier one that holds all their items
 
 
-def cut_segment(listed: Inputs, chosen: Indices, earlier: Earlier, max_inputs: int, is_last: bool) -> Iterator[Cut]:
+class Schedule:
+    """The units of one wave, by the number that each one's shard will have."""
+
+    def __init__(
+        self,
+        listed: Inputs,
+        decision: Decision,
+        ledger: Ledger,
+        reused: Sequence[Shelf],
+        settings: Settings,
+        is_last: bool,
+    ) -> None:
+        self._listed, self._decision, self._built = listed, decision, ledger.built
+        self._earlier = _earlier(listed, decision, ledger, reused)
+        has_work, is_known = decision.has_work, decision.partners != NO_PARTNER
+        # Cutting as a stopped build did, and leaving out what it finished, gives the bytes of an unbroken build.
+        is_cut = has_work.copy()
+        is_cut[is_known] |= has(self._built.inputs, Flag.is_recent)[decision.partners[is_known]]
+        segments = list(itertools.pairwise([0, *listed.segment_stops]))
+        self.cuts: dict[int, Cut] = {}
+        for start, stop in segments:
+            chosen, ends_all = _indices(is_cut, start, stop), is_last and stop == len(listed)
+            for cut in _cut_segment(listed, chosen, self._earlier, settings.job.shard_samples, ends_all):
+                if len(rows := cut.rows[has_work[cut.rows]]):
+                    self.cuts[ledger.take_number()] = Cut(rows, cut.seconds, cut.media_file)
+        self._naming = Naming(listed, settings.sources.duplicate_ids == "reject")
+        for start, stop in segments:
+            self._naming.claim(ledger.ids, _indices(has_work & ~is_known, start, stop))
+
+    def unit(self, number: int) -> tuple[Unit, Indices]:
+        """Return a unit, and for each of its inputs the built one that it would replace."""
+        listed, built, cut = self._listed, self._built, self.cuts[number]
+        partners, positions = self._decision.partners[cut.rows], listed.rows["position"][cut.rows]
+        is_edit = partners != NO_PARTNER
+        positions[is_edit] = built.inputs["position"][partners[is_edit]]  # an edit keeps its place and its id
+        order = np.argsort(positions, kind="stable")
+        chosen, partners = cut.rows[order], partners[order]
+        inputs, edits = listed.rows[chosen], {}
+        inputs["position"] = positions[order]
+        for place in np.flatnonzero(partners != NO_PARTNER).tolist():
+            before = built.inputs[partners[place]]
+            edits[place] = Edit(*built.locate(int(partners[place])), int(before["lost"]))
+            inputs["id"][place] = before["id"]
+        contents = listed.items["content"][listed.items_of(chosen)[0]]
+        earlier = self._earlier.holdings(contents[contents != UNKNOWN], cut.media_file)
+        named = self._naming.unit_of(chosen)
+        return replace(named, number=number, inputs=inputs.tobytes(), edits=edits, earlier=earlier), partners
+
+
+def _indices(mask: Mask, start: int, stop: int) -> Indices:
+    return np.arange(start, stop, dtype=np.int32)[mask[start:stop]]
+
+
+def _earlier(listed: Inputs, decision: Decision, ledger: Ledger, reused: Sequence[Shelf]) -> Earlier:
+    """Index the stored items that these inputs could use.
+
+    An unbroken build would not have had those of a stopped one, so they count only if its inputs have changed since.
+    """
+    own, is_touched = shelf_of(ledger.built), ~np.isin(decision.built, (Action.undecided, Action.keep))
+    with_recent = bool((has(ledger.built.inputs, Flag.is_recent) & is_touched).any())
+    is_sound = np.array([media.file.path not in ledger.damaged_media for media in own.media], bool)
+    shelves = [(own, is_sound & (with_recent | ~ledger.is_recent))]
+    return Earlier(shelves + [(shelf, np.ones(len(shelf.media), bool)) for shelf in reused], listed.items["content"])
+
+
+def _cut_segment(listed: Inputs, chosen: Indices, earlier: Earlier, max_inputs: int, is_last: bool) -> Iterator[Cut]:
     """Cut some inputs into units. Those whose items all lie in one earlier media file get units of their own."""
     seconds, homes, *links = _weigh(listed, chosen, earlier)
     groups = sharing_groups(len(chosen), *links)
@@ -54,40 +118,3 @@ def _weigh(listed: Inputs, chosen: Indices, earlier: Earlier) -> tuple[Seconds, 
     homes[owners] = files
     homes[owners[homes[owners] != files]] = NOWHERE
     return seconds, homes, owners, owners[firsts]
-
-
-class Naming:
-    """Gives the new inputs of a wave their ids."""
-
-    def __init__(self, listed: Inputs, rejects_repeats: bool) -> None:
-        self._listed, self._rejects_repeats = listed, rejects_repeats
-        self._numbers = np.zeros(len(listed), np.int32)
-        self._first_uses: dict[int, int] = {}
-
-    def claim(self, ids: Ids, chosen: Indices) -> None:
-        rows = self._listed.rows
-        wanted = rows["id"][chosen]
-        for start in range(0, len(chosen), _CLAIMED_AT_ONCE):
-            piece = slice(start, start + _CLAIMED_AT_ONCE)
-            rows["id"][chosen[piece]], self._numbers[chosen[piece]] = ids.claim(wanted[piece])
-        if self._rejects_repeats:
-            is_rejected = (self._numbers[chosen] > 0) & has(rows, Flag.has_given_id)[chosen]
-            self._numbers[chosen[is_rejected]] = _REJECTED
-            firsts = np.flatnonzero((self._numbers[chosen] == 0) & np.isin(wanted, wanted[is_rejected]))
-            by_id = dict(zip(wanted[firsts].tolist(), chosen[firsts].tolist(), strict=True))
-            repeats = zip(chosen[is_rejected].tolist(), wanted[is_rejected].tolist(), strict=True)
-            self._first_uses |= {row: by_id[value] for row, value in repeats if value in by_id}
-
-    def unit_of(self, chosen: Indices) -> Unit:
-        """Return a unit of those inputs, with what it needs to name them."""
-        pickles, numbers = self._listed.pickles(chosen), self._numbers[chosen]
-        for place in np.flatnonzero(numbers == _REJECTED).tolist():
-            pickles[place] = pickle.dumps(self._rejected(pickle.loads(pickles[place]), int(chosen[place])))
-        return Unit(pickles, {place: int(numbers[place]) for place in np.flatnonzero(numbers > 0).tolist()})
-
-    def _rejected(self, sample: Sample, row: int) -> Sample:
-        where = "in an earlier build"
-        if row in self._first_uses:
-            where = f"at {pickle.loads(self._listed.pickles(np.array([self._first_uses[row]]))[0]).origin}"
-        message = f"{sample.origin}: duplicate id, first used {where}; --duplicate-ids rename keeps both"
-        return replace(sample, problem=Rejection("duplicate", message))

@@ -2,6 +2,7 @@
 
 import array
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -39,9 +40,11 @@ class Built:
         """Set a flag on every input of those shards."""
         self.inputs["flags"][np.repeat(np.array(shards, bool), np.diff(self.input_starts))] |= int(flag)
 
-    def id_of(self, row: int) -> str:
+    def locate(self, row: int) -> tuple[str, int, str]:
+        """Return the name of an input's shard, its row there, and its id."""
         shard = int(self.shard_of(np.array(row)))
-        return _ids(self, shard)[row - int(self.input_starts[shard])]
+        row -= int(self.input_starts[shard])
+        return self.receipts[shard].shard.name, row, _ids(self, shard)[row]
 
     def whole(self, shard: int) -> Receipt:
         """Read a receipt as it is on disk."""
@@ -63,7 +66,8 @@ def read_built(root: str, manifest: Manifest | None, with_recent: bool = True) -
     """Read the state of a dataset. `with_recent` adds the shards that a stopped build had finished."""
     _ids.cache_clear()
     receipts, file_names, inputs, stored = [], [], bytearray(), bytearray()
-    input_starts, stored_starts, replaced, starts = [0], [0], array.array("q"), dict[str, int]()
+    input_starts, stored_starts = [0], [0]
+    replaced: defaultdict[str, array.array[int]] = defaultdict(lambda: array.array("i"))
     for name, shard in _shards(root, manifest, with_recent):
         receipt = read_whole(root, name, shard)
         inputs += receipt.inputs
@@ -71,12 +75,13 @@ def read_built(root: str, manifest: Manifest | None, with_recent: bool = True) -
         input_starts.append(len(inputs) // INPUT.itemsize)
         stored_starts.append(len(stored) // STORED.itemsize)
         receipts.append(receipt.brief())
-        replaced.extend(starts[shard] + row for shard, row in receipt.replaces if shard in starts)
-        starts[receipt.shard.name] = input_starts[-2]
+        for name_replaced, row in receipt.replaces:
+            replaced[name_replaced].append(row)
         file_names.append(name)
     arrays = (np.frombuffer(inputs, INPUT), np.array(input_starts), np.frombuffer(stored, STORED))
     is_replaced = np.zeros(input_starts[-1], bool)
-    is_replaced[np.frombuffer(replaced, np.int64)] = True
+    for receipt, start in zip(receipts, input_starts, strict=False):
+        is_replaced[start:][replaced.get(receipt.shard.name, [])] = True
     return Built(root, receipts, file_names, *arrays, np.array(stored_starts), is_replaced)
 
 

@@ -21,6 +21,7 @@ from patchweave.shards.verify import problems_with_shards
 from patchweave.state import output
 from patchweave.state.built import Built, read_built, read_whole
 from patchweave.state.decide import Action
+from patchweave.state.ids import Ids
 from patchweave.state.inputs import STORED, Flag, Mask, has
 from patchweave.state.receipts import Receipt, write_receipt
 from patchweave.state.revise import revise
@@ -76,6 +77,11 @@ class Ledger:
         self._next_snapshot, self._shown = 0.0, len(before.shards) if before else 0
         self.has_begun = False
 
+    @functools.cached_property
+    def ids(self) -> Ids:
+        """The ids in use. A rejection that goes gives up its own, but a pruned sample's stays taken for this build."""
+        return Ids(self.built.inputs["id"][(self.actions != Action.remove) | has(self.built.inputs, Flag.has_sample)])
+
     def close(self) -> None:
         self._recorders.shutdown()
 
@@ -121,12 +127,13 @@ class Ledger:
             for receipt in (*self.built.receipts, *self._new.values())
             if receipt.shard.number in shown or (receipt.shard.number < limit and not receipt.has_edits)
         ]
-        if len(receipts) > self._shown:
+        is_news = len(receipts) > self._shown
+        if is_news:
             self._shown = len(receipts)
             vanished = self._before.vanished_inputs if self._before else 0
             manifest = self._manifest(receipts, vanished, self.first_number, self.first_position)
             self._held.publish(layout.MANIFEST, layout.to_json(replace(manifest, is_finished=False)))
-            self._next_snapshot = started + max(_SNAPSHOT_SECONDS, (time.monotonic() - started) / _SNAPSHOT_SHARE)
+        self._next_snapshot = started + max(_SNAPSHOT_SECONDS * is_news, (time.monotonic() - started) / _SNAPSHOT_SHARE)
 
     def finish(self, next_position: int) -> tuple[Manifest, int]:
         """Take out what was replaced or removed, and publish the result. Return it, and the size of retired files."""
