@@ -3,6 +3,9 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin
 
+# Without bytecode on disk, every worker process compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-oldest lint wheels benchmark cluster
 
 demo: .venv/.installed

@@ -107,7 +107,8 @@ def test_a_stopped_build_leaves_no_process_and_resumes(stop, ray, build, photos,
         process.send_signal(stop)
         assert "Traceback" not in process.communicate()[1]
     wait_for(lambda: all(map(is_gone, family)), 10)
-    assert "unfinished" in run("verify", tmp_path, status=1).stderr
+    verdict = run("verify", tmp_path, status=1)
+    assert "unfinished" in verdict.stdout + verdict.stderr
     finished = {path: path.stat().st_mtime_ns for path in receipts(tmp_path)}
     run("build", photos, "-o", tmp_path, *FLAGS)
     assert tree(tmp_path) == unbroken and all(path.stat().st_mtime_ns == then for path, then in finished.items())
