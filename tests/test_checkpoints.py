@@ -268,6 +268,21 @@ def test_count_equals_build(name):
     ]
 
 
+@torch.no_grad()
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["smolvlm2", "llava", "llava-next", "onevision", "internvl", "gemma3", "mistral3", "qwen3-vl"]
+)
+def test_the_model_takes_stored_features_in_place_of_pixels(name):
+    chats = chats_of(name)[6:15]
+    model = hf.AutoModelForImageTextToText.from_pretrained(checkpoint(name)).eval()
+    features, pixels = (build(checkpoint(name), chats, store=store)[0] for store in ("features", "encoded"))
+    batch = collated(features, range(len(features)))
+    assert "mm_encoder_outputs" in batch and not set(batch) & set(PIXELS)
+    expected = token_losses(model, collated(pixels, range(len(pixels))))
+    torch.testing.assert_close(token_losses(model, batch), expected, atol=1e-2, rtol=0)
+
+
 FLAGS = {
     "idefics3": {"size": 100},
     "smolvlm2": {"size": 64, "fps": 2, "max_frames": 9},

@@ -4,6 +4,7 @@ import datetime
 import json
 
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from num2words import num2words
 from tokenizers import Tokenizer
 
 import patchweave
-from checkpoints import CHATML, byte_tokenizer, chatml, checkpoint, piece_tokenizer
+from checkpoints import CHATML, byte_tokenizer, chatml, checkpoint, each_part, piece_tokenizer
 from patchweave.build.planning import Tokeniser
 from patchweave.errors import SampleError
 from patchweave.plan.profile import spelling_of
@@ -151,3 +152,21 @@ def test_smolvlm2_writes_the_number_of_frames_as_its_processor_does(count):
     plan = profile.video(width=8, height=8, frame_count=1, frame_rate=1)
     plan = replace(plan, frame_indices=(0,) * count, frame_seconds=(0,) * count)
     assert f" series of {num2words(count)} frames " in spelling_of(profile, plan).body[0]
+
+
+@pytest.mark.parametrize("name", ["GPT2", "Qwen2", "Qwen3_5", "Llama", "Gemma"])
+def test_text_is_split_as_each_tokenizer_class_splits_it(name, tmp_path):
+    make = piece_tokenizer if name in ("Llama", "Gemma") else byte_tokenizer
+    profile = patchweave.profile(**saved(tmp_path, None, make, bos_token="<|im_start|>"))
+    encoder = TextEncoder(vocabulary_of(replace(profile, tokenizer_class=f"{name}TokenizerFast")))
+    reference = getattr(transformers, f"{name}Tokenizer").from_pretrained(tmp_path)
+    for text in ("What is it?\n\nIt's  red: 12 345", " See:< e\u0301 हिन्दी \n"):
+        assert list(encoder.ids_of(text)) == reference.encode(text, add_special_tokens=False)
+
+
+def test_a_call_without_text_is_an_empty_turn_to_a_multimodal_template(tmp_path):
+    content = "{% if m.content is string %}{{ m.content }}{% else %}" + each_part("'<image>'") + "{% endif %}"
+    calls = "{% for call in m.tool_calls %}{{ ';' if m.content }}{{ call.function.name }}{% endfor %}"
+    turns = [("user", "a"), ("assistant", "", CALL), ("tool", "b"), ("assistant", "c", CALL)]
+    _, loss, _ = rendered(turns, **saved(tmp_path, chatml(content + calls)))
+    assert "".join(loss) == "zoom<|im_end|>c;zoom<|im_end|>"

@@ -55,7 +55,9 @@ def compare(sample: Sample, tools: Tools, processor: Any) -> Comparison:
         return Comparison(sample.id, "skipped", str(error))
 
     ids, geometry = list(columns["input_ids"]), job.description.settings["size"][0]
-    shown = [StoredItem(*items[row], tools.store) for row in columns["item_rows"]]
+    shown = [
+        StoredItem(record, payload, tools.store) for record, payload in map(items.__getitem__, columns["item_rows"])
+    ]
     ours = family.vision_inputs(shown, job.profile.patching, geometry) if shown else {}
     levels = _levels_apart(ours, theirs, max(job.profile.std), has_both_kinds=len(kinds) > 1)
     problem = _first_difference(ids, theirs["input_ids"][0].tolist(), processor.tokenizer)
@@ -90,7 +92,7 @@ def _through_processor(sample: Sample, planned: list[tuple[Probe, ItemPlan]], to
     parts = [{"type": "text", "text": p.text} if isinstance(p, Text) else next(pictures) for p in sample.parts]
     messages = []
     for turn in sample.turns:
-        content, parts = parts[: turn.num_parts] or [{"type": "text", "text": ""}], parts[turn.num_parts :]
+        content, parts = parts[: turn.num_parts] or "", parts[turn.num_parts :]
         messages.append(json.loads(turn.extra_json) | {"role": turn.role, "content": content})
     videos = [_metadata(probe, plan) for probe, plan in planned if plan.kind == "video"]
     arguments = {"input_data_format": "channels_last"} if planned else {}

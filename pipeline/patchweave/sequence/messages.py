@@ -41,11 +41,9 @@ class Renderer:
                 self._placeholders[kind] = found[0]
         self.is_multimodal = "image" in self._placeholders
         # Even a multimodal template may take only a string for some roles.
-        self._typed_roles = {
-            role
-            for role in get_args(Role)
-            if self._shows(role, typed=True) and (self.is_multimodal or not self._shows(role, typed=False))
-        }
+        self._string_roles = {role for role in get_args(Role) if self._shows(role, typed=False)}
+        typed = {role for role in get_args(Role) if self._shows(role, typed=True)}
+        self._typed_roles = typed if self.is_multimodal else typed - self._string_roles
 
     def render(self, sample: Sample, generation_prompt: bool) -> Rendering:
         tools = self._encoder.escaped(json.loads(sample.tools_json))
@@ -93,7 +91,8 @@ class Renderer:
                     content.append(_text_part(self._mark(4, next(numbers))))
             if not takes_items or not content:
                 joined = "".join(part["text"] for part in content)
-                content = [_text_part(joined)] if turn.role in self._typed_roles else joined
+                # Templates ask `if message.content` before a tool call, so an empty turn is a string where it can be.
+                content = [_text_part(joined)] if turn.role in self._typed_roles - self._string_roles else joined
             messages.append(
                 self._encoder.escaped(json.loads(turn.extra_json)) | {"role": turn.role, "content": content}
             )
