@@ -184,3 +184,10 @@ def test_open_flamingo_gets_its_shapes_and_no_packing(tmp_path):
     assert batch["vision_x"].any(axis=(2, 3, 4, 5)).tolist() == [[1, 1, 1], [0, 0, 0], [1, 0, 0]]
     with pytest.raises(ValueError, match="pack=False"):
         patchweave.Loader(dataset, pack=True, preset="open-flamingo")
+
+
+def test_causal_lm_refuses_tokens_that_are_not_one_to_a_position(tmp_path):
+    (tmp_path / "tiles.yaml").write_text("patch: 14\ngeometry: {rule: anyres, tile: 28, canvases: [[28, 56]]}\n")
+    dataset = build(tmp_path, DOCUMENTS, model=tmp_path / "tiles.yaml", store="tokens", weights="seeded", width=8)
+    with pytest.raises(ValueError, match="a position for each stored token"):
+        list(patchweave.Loader(dataset, 3, context=64, preset="causal-lm"))

@@ -164,10 +164,14 @@ def _open_flamingo(batch: Batch, description: Description) -> Batch:
 def _causal_lm(batch: Batch, description: Description) -> Batch:
     """Leave the rest to `with_inputs_embeds`, which has the model's layers. The model is unknown, so it gets a mask."""
     visual = np.concatenate([np.zeros((0, description.width), np.float16), *(item.tokens for item in batch["media"])])
-    merged = (
-        visual if description.feature_levels else visual.reshape(-1, visual.shape[1] * description.patching.merge**2)
-    )
-    return _text(batch, dense=True) | {"visual_embeds": merged, "visual_mask": batch["token_types"] == TokenType.visual}
+    block = 1 if description.feature_levels else description.patching.merge**2
+    is_visual = batch["token_types"] == TokenType.visual
+    if len(visual) != block * is_visual.sum():
+        raise UsageError(
+            f"the causal-lm preset needs a position for each stored token, which {description.model} lacks"
+        )
+    embeds = visual.reshape(-1, visual.shape[1] * block)
+    return _text(batch, dense=True) | {"visual_embeds": embeds, "visual_mask": is_visual}
 
 
 _OTHERS = {"idefics": _idefics, "open-flamingo": _open_flamingo, "causal-lm": _causal_lm}

@@ -29,9 +29,9 @@ class AnyRes(Rule, frozen=True, tag="anyres"):
     is_plain: ClassVar[bool] = False
 
     tile: Whole
-    side: Whole  # tokens along a tile
     canvases: Annotated[tuple[tuple[Whole, Whole], ...], Meta(min_length=1)]  # height, width
     max_tiles: Whole | None = None  # past this many tiles' worth, the tokens are pooled
+    side: int = 0  # tokens along a tile, if not one for each stored patch
     class_tokens: int = 0
     max_area: Whole | None = None  # leaves out larger canvases, but never the smallest
 
@@ -49,18 +49,19 @@ class AnyRes(Rule, frozen=True, tag="anyres"):
             scaled = (min(math.ceil(width * (down / height)), across), down)
         place = Placement(*scaled, -((across - scaled[0]) // 2), -((down - scaled[1]) // 2))
         tiles = tile_views(View(grid, grid, place, pad="black"), across // self.tile, down // self.tile, self.tile)
-        rows, columns = self.token_grid(canvas, width, height)
-        tokens = self.side**2 + self.class_tokens + rows * (columns + 1)
+        rows, columns = self.token_grid(canvas, width, height, sizes.patch)
+        tokens = (self.side or grid) ** 2 + self.class_tokens + rows * (columns + 1)
         return Shape(tokens, (View(grid, grid, Placement(self.tile, self.tile)), *tiles))
 
-    def token_grid(self, canvas: Canvas, width: int, height: int) -> tuple[int, int]:
+    def token_grid(self, canvas: Canvas, width: int, height: int, patch: int) -> tuple[int, int]:
         """Return the rows and columns of tokens that the model keeps of a canvas."""
-        rows, columns = (self.side * (length // self.tile) for length in canvas)
+        side = self.side or self.tile // patch
+        rows, columns = (side * (length // self.tile) for length in canvas)
         if width * rows > height * columns:
             rows -= (rows - height * columns // width) // 2 * 2
         else:
             columns -= (columns - width * rows // height) // 2 * 2
-        if self.max_tiles and (excess := math.sqrt(rows * columns / (self.max_tiles * self.side**2))) > 1.1:
+        if self.max_tiles and (excess := math.sqrt(rows * columns / (self.max_tiles * side**2))) > 1.1:
             rows, columns = int(rows // excess), int(columns // excess)
         return rows, columns
 
@@ -73,7 +74,7 @@ class AnyRes(Rule, frozen=True, tag="anyres"):
     def processor_arguments(self, cell: int) -> dict[str, Any]:
         return {"image_grid_pinpoints": self.allowed}
 
-    def size_for_model(self, item: Visual) -> Canvas:
+    def size_for_model(self, item: Visual, patch: int) -> Canvas:
         """Return the entry of `image_sizes`, from which the model works out the canvas again, among all of its own.
 
         A picture that was given a smaller canvas than that is passed off as one of its scaled size.
@@ -82,10 +83,11 @@ class AnyRes(Rule, frozen=True, tag="anyres"):
             return item.height, item.width
         first, last = item.views[1].placement, item.views[-1].placement
         canvas = (last.top - first.top + self.tile, last.left - first.left + self.tile)
-        wanted = self.token_grid(canvas, item.width, item.height)
+        wanted = self.token_grid(canvas, item.width, item.height, patch)
         scaled = itertools.product((first.height, first.height - 1), (first.width, first.width - 1))
         for height, width in ((item.height, item.width), *filter(all, scaled)):
-            if best_canvas(self.canvases, width, height) == canvas and self.token_grid(canvas, width, height) == wanted:
+            is_chosen = best_canvas(self.canvases, width, height) == canvas
+            if is_chosen and self.token_grid(canvas, width, height, patch) == wanted:
                 return height, width
         raise UsageError(f"the model cannot be told that a {item.width}x{item.height} picture has fewer tiles")
 
@@ -94,7 +96,7 @@ class LlavaNext(Family):
     title = "LLaVA-NeXT"
     profile = Profile(
         name="llava-next",
-        geometry=AnyRes(tile=336, side=24, canvases=((336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008))),
+        geometry=AnyRes(tile=336, canvases=((336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008))),
         patch=14,
         markers=Markers(bos=True),
         context=32_768,
@@ -123,7 +125,7 @@ class LlavaNext(Family):
         rule, values = msgspec.convert(geometry, AnyRes), family.grouped([[item] for item in items], patching)
         if any(item.grid[0] > 1 for item in items):  # a video's frames are pictures, and the model takes these flat too
             values = np.concatenate([own[: family.count_pictures(i)] for i, own in zip(items, values, strict=True)])
-        sizes = [rule.size_for_model(item) for item in items for _ in range(item.grid[0])]
+        sizes = [rule.size_for_model(item, patching.patch) for item in items for _ in range(item.grid[0])]
         return {"pixel_values": values, "image_sizes": np.array(sizes)}
 
 
