@@ -46,7 +46,7 @@ def progress_bar() -> Iterator[OnProgress]:
 
 def _in_words(progress: Progress, seconds: float) -> str:
     if progress.total is None:
-        return f"listing inputs: {progress.done:,} so far"
+        return f"listing inputs: {progress.done:,} so far" + f", {progress.built:,} built" * bool(progress.built)
     words = f"{progress.done:,} of {progress.total:,} inputs"
     if not (progress.fraction and seconds):
         return words
