@@ -26,7 +26,7 @@ def figures(results, with_baseline=False):
             [row for race, runs in races for row in _details(race, runs, with_baseline)],
         ),
         "Other inputs": (
-            ("Work", "patchweave", "Process pool", "The pool takes", "Largest process of ours, MB"),
+            ("Work", "Peer", "patchweave", "The peer", "The peer takes", "Largest process of ours, MB"),
             [_swept(race, runs) for race, runs in sweep],
         ),
     }
@@ -87,5 +87,6 @@ def _details(race, runs, with_baseline):
 
 
 def _swept(race, runs):
-    ours, pool = _best(runs[OURS]), _best(runs[PEERS[race.peers[0]]])
-    return race.title, f"{ours:.1f} s", f"{pool:.1f} s", _lead(pool / ours), f"{runs[OURS][0]['largest_mb']:.0f}"
+    peer, largest = PEERS[race.peers[0]], runs[OURS][0]["largest_mb"]
+    ours, theirs = _best(runs[OURS]), _best(runs[peer])
+    return race.title, peer, f"{ours:.1f} s", f"{theirs:.1f} s", _lead(theirs / ours), f"{largest:.0f}"
