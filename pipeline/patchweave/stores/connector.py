@@ -60,7 +60,10 @@ class Connector:
             steps = range(record.steps)[first : first + _STEPS_AT_ONCE]
             grid = (len(steps), *record.grid[1:])
             part = _Steps(record.kind, record.width, record.height, grid, record.views, steps, store, record, payload)
-            features = self._encoder.encode(FAMILIES[self.family].vision_inputs([part], store.patching, self.geometry))
+            # transformers' Mistral 3 fails on an input of one token in all, so such a picture goes in twice.
+            copies = 2 if len(steps) * record.step_patches == store.patching.merge**2 else 1
+            inputs = FAMILIES[self.family].vision_inputs([part] * copies, store.patching, self.geometry)
+            features = np.split(self._encoder.encode(inputs), copies)[0]
             # What is left over after whole steps is a token that closes the video, and belongs only at its end.
             closing = len(features) % len(steps) if steps.stop < record.steps else 0
             parts.append(features[: len(features) - closing])
