@@ -176,6 +176,19 @@ def test_a_holder_that_is_overtaken_at_any_step_cannot_publish(step, root, monke
         assert files.read_bytes(f"{root}/dataset.json") == b"second" and lock.is_held(root)
 
 
+def test_a_copy_that_is_refused_while_the_lock_is_ours_is_tried_again(root, monkeypatch):
+    real = objects.move
+
+    def refused_once(location, target):
+        monkeypatch.setattr(objects, "move", real)
+        raise StorageError("400 Bad Request")
+
+    with lock.exclusive(root):
+        monkeypatch.setattr(objects, "move", refused_once)
+        files.write_bytes(root, "a", b"written")
+    assert files.read_bytes(f"{root}/a") == b"written" and files.list_names(f"{root}/state") == []
+
+
 def test_two_builds_racing_for_one_output_leave_one_sound_dataset(root, tmp_path):
     for name, count in (("few", 3), ("many", 5)):
         for index in range(count):

@@ -14,6 +14,8 @@ from patchweave.storage import objects
 from patchweave.storage.claims import Claim, claim_over
 from patchweave.storage.entry import AbsentError
 
+_COPY_ATTEMPTS = 3
+
 
 def lost_lock(claim: Claim) -> StorageError:
     return StorageError(f"this build has lost its lock on {claim.root} to another, so it stops here")
@@ -23,14 +25,18 @@ def write(location: str, content: bytes | Path, claim: Claim | None = None) -> N
     if not (claim := claim or claim_over(location)):
         objects.write(location, content)
         return
-    objects.write(staged := f"{claim.location}.{uuid.uuid4().hex}", content)
-    try:
-        _check(claim)
-        objects.move(staged, location)
-    except StorageError:
-        objects.remove(staged)
-        _check(claim)  # if that was the cause, say so
-        raise
+    # A store that is shutting down may refuse a copy as if its source were gone. Only the lock tells the two apart.
+    for attempt in range(1, _COPY_ATTEMPTS + 1):
+        objects.write(staged := f"{claim.location}.{uuid.uuid4().hex}", content)
+        try:
+            _check(claim)
+            objects.move(staged, location)
+            return
+        except StorageError:
+            objects.remove(staged)
+            _check(claim)
+            if attempt == _COPY_ATTEMPTS:
+                raise
 
 
 def move(location: str, target: str) -> None:
