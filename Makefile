@@ -20,7 +20,8 @@ test-all: test
 # The same environment, overlaid with the lowest version of each dependency that pyproject.toml and transformers allow.
 # TESTS="-m ray_release" runs only what shows that the oldest Ray works.
 test-oldest: .venv/.installed-dev .venv/oldest/.installed
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python $(PYTEST) $(or $(TESTS),-m "not slow or ray_release")
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python $(PYTEST) -p xdist \
+	    $(or $(TESTS),-m "not slow or ray_release")
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
