@@ -131,8 +131,8 @@ def fields_in(value):
 def check_mutated_records(folder, seed, count):
     """Every record gives samples that can be stored and add up, as a line, a table's row and a tar's member."""
     draws, originals = random.Random(seed), [record for record, _ in MEANINGS + REFUSALS] + OTHER_FORMATS
-    records, donors = [], fields_in(originals)
-    for _ in range(count):
+    records, donors = originals[:1], fields_in(originals)  # a file that starts with a list is read as an array
+    for _ in range(count - 1):
         record = draws.choice(originals)
         for _ in range(draws.randint(1, 3)):
             record = mutated_value(record, draws) if draws.random() < 0.5 else grafted(record, donors, draws)
