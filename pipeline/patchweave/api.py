@@ -64,6 +64,7 @@ def build(
         from patchweave.build.driver import building
         from patchweave.build.feed import Feed
 
+        workers.warm_up(2)  # the first has done its imports too, and would leave a core idle until the listing ends
         with building(Feed(locations, records), root, chosen, workers, on_progress, bool(watch)) as build_once:
             summary = _watch(build_once, watch if callable(watch) else lambda _: None) if watch else build_once()
     if not summary.samples:

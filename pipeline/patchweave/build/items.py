@@ -42,13 +42,13 @@ class UnitItems:
         # Hashed before it is decoded, so that a file which changes meanwhile is seen to have changed.
         content, key = self.content(media), _key(media, record)
         if key not in self._numbers and (loan := self._loan(content, record)):
-            self._note(media, record, loan)
+            self._note(key, media, loan)
         return self._numbers.get(key)
 
     def add(self, media: Media, record: ItemRecord, payload: Payload) -> int:
-        if _key(media, record) not in self._numbers:  # one sample may name a file in two ways
-            self._note(media, record, self._writer.add(record, payload))
-        return self._numbers[_key(media, record)]
+        if (key := _key(media, record)) not in self._numbers:  # one sample may name a file in two ways
+            self._note(key, media, self._writer.add(record, payload))
+        return self._numbers[key]
 
     @property
     def loans(self) -> list[Loan]:
@@ -74,8 +74,8 @@ class UnitItems:
         facts = zip(self._numbers, self.media, rows.tolist(), strict=True)
         return np.array([(stamp, self._contents[stamp], size_of(m), row) for (stamp, _), m, row in facts], STORED)
 
-    def _note(self, media: Media, record: ItemRecord, place: int | Loan) -> None:
-        self._numbers[_key(media, record)] = len(self._places)
+    def _note(self, key: tuple[int, ItemRecord], media: Media, place: int | Loan) -> None:
+        self._numbers[key] = len(self._places)
         self._places.append(place)
         self.media.append(media)
 

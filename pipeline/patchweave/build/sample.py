@@ -1,8 +1,9 @@
-"""One sample from record to arrays. `build`, `Processor` and `check` all come through `build_sample`."""
+"""Samples from record to arrays. `build`, `Processor` and `check` all come through `build_samples`."""
 
 import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from patchweave.sequence.attachment import attach_previous
 from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
 from patchweave.stores.source import PlannedItem
+
+_Numbers = dict[tuple[Media, ItemPlan], int]  # that `Items` gave to a sample's items
+_Given = TypeVar("_Given")
+_Made = TypeVar("_Made")
 
 
 class Items(Protocol):
@@ -55,20 +60,51 @@ class Tools:
         self.probe = prober(job.settings, [job.profile])
         self.scratch = Scratch(job.root)
 
+    def prepare(self, sample: Sample, lost: Mapping[Media, str]) -> Prepared:
+        return prepare(sample, self.job.profile, self.job.settings, self.tokenise, self.probe, lost)
 
-def build_sample(sample: Sample, tools: Tools, items: Items, threads: int = 1) -> BuiltSample:
-    """Plan, decode and tokenise a sample. A web document is planned again without each image that fails."""
-    job = tools.job
+
+def build_samples(
+    samples: Mapping[int, Sample], tools: Tools, items: Items, threads: int = 1
+) -> dict[int, BuiltSample]:
+    """Plan, decode and tokenise a few samples. Their keys are the places that the watchdog names after a crash.
+
+    Each step is done for all before the next, since decoding pushes the other steps out of the processor's cache.
+    """
+    built: dict[int, BuiltSample] = {}
+
+    def for_each(values: Mapping[int, _Given], step: Callable[[Sample, _Given], _Made]) -> dict[int, _Made]:
+        made = {}
+        for place, value in values.items():
+            try:
+                with watchdog.watching(place):
+                    made[place] = step(samples[place], value)
+            except SampleError as error:
+                built[place] = BuiltSample(rejected_row(samples[place].id, tools.job.profile, error.rejection), {})
+        return made
+
+    planned = for_each(samples, lambda sample, _: tools.prepare(sample, {}))
+    stored = for_each(planned, lambda sample, prepared: _store(sample, prepared, tools, items, threads))
+    built |= for_each(stored, lambda sample, result: _assembled(sample, *result, tools.job))
+    return {place: built[place] for place in samples}
+
+
+def build_sample(sample: Sample, tools: Tools, items: Items) -> BuiltSample:
+    return build_samples({0: sample}, tools, items)[0]
+
+
+def _store(sample: Sample, prepared: Prepared, tools: Tools, items: Items, threads: int) -> tuple[Prepared, _Numbers]:
+    """Store a sample's items. A web document is planned again without each image that fails."""
     lost: dict[Media, str] = {}
-    try:
-        while True:
-            prepared = prepare(sample, job.profile, job.settings, tools.tokenise, tools.probe, lost)
-            numbers, failures = _store_items(sample, prepared, tools, items, threads)
-            if not failures:
-                break
-            lost |= failures
-    except SampleError as error:
-        return BuiltSample(rejected_row(sample.id, job.profile, error.rejection), {})
+    while True:
+        numbers, failures = _store_items(sample, prepared, tools, items, threads)
+        if not failures:
+            return prepared, numbers
+        lost |= failures
+        prepared = tools.prepare(sample, lost)
+
+
+def _assembled(sample: Sample, prepared: Prepared, numbers: _Numbers, job: BuildJob) -> BuiltSample:
     parts = {}
     for part, row in enumerate(prepared.rows, 1):
         own = [numbers[prepared.probes[item.number].media, item.plan] for item in items_of(row)]
@@ -79,7 +115,7 @@ def build_sample(sample: Sample, tools: Tools, items: Items, threads: int = 1) -
 
 def _store_items(
     sample: Sample, prepared: Prepared, tools: Tools, items: Items, threads: int
-) -> tuple[dict[tuple[Media, ItemPlan], int], dict[Media, str]]:
+) -> tuple[_Numbers, dict[Media, str]]:
     """Make a sample's new items, and add them only once all have been tried.
 
     Return the number that `items` gave each, and why a web document lost those that it did.

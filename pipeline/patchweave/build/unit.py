@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,10 +13,10 @@ from msgspec.structs import replace
 from patchweave import watchdog
 from patchweave.build.items import Loan, UnitItems, copy_loans
 from patchweave.build.job import BuildJob
-from patchweave.build.sample import BuiltSample, Tools, build_sample
+from patchweave.build.sample import BuiltSample, Tools, build_samples
 from patchweave.errors import Rejection
 from patchweave.plan.budget import totals_of
-from patchweave.samples import Sample, media_of
+from patchweave.samples import Sample, blobs_of, media_of
 from patchweave.shards.manifest import ShardFile, shard_name
 from patchweave.shards.reader import MediaTable
 from patchweave.shards.schema import budget_table
@@ -26,6 +27,7 @@ from patchweave.state.inputs import INPUT, UNKNOWN, Flag, over_items
 from patchweave.state.receipts import Receipt, pack_origins
 from patchweave.storage import files
 
+_GROUP_SAMPLES, _GROUP_BYTES = 32, 2**22
 _tools = functools.lru_cache(maxsize=1)(Tools)
 
 
@@ -75,16 +77,17 @@ def build_unit(job: BuildJob, unit: Unit) -> UnitResult:
     with new_file(job.root) as file:
         writer = MediaWriter(file, tools.store)
         items = UnitItems(writer, job.store, unit.earlier)
-        for place, listed in enumerate(prefetched(unit.samples())):
-            with watchdog.watching(place):
-                sample = unpacked(listed)
-                result = build_sample(sample, tools, items, unit.threads)
+        for group in _groups(unit):
+            samples = {}
+            for place, listed in group.items():
+                with watchdog.watching(place):
+                    samples[place] = unpacked(listed)
+            for place, result in build_samples(samples, tools, items, unit.threads).items():
                 if _is_poorer(result, unit.edits.get(place), job.settings.job.prune):
                     declined[place] = result.budget.reason_kind
                     continue
-                built[place] = (listed, result)
-                with watchdog.paused():
-                    contents += [items.content(media) if result.parts else UNKNOWN for media in media_of(sample)]
+                built[place] = (group[place], result)
+                contents += [items.content(media) if result.parts else UNKNOWN for media in media_of(samples[place])]
         if not built:
             return UnitResult(None, declined, 0)
         decoded, whole = writer.rows, items.whole_loan(job.root)
@@ -117,6 +120,20 @@ def blame(unit: Unit, place: int, cause: str) -> Unit:
     names = ", ".join(media.name for media in media_of(suspect)[:3]) or suspect.origin
     blamed = replace(suspect, problem=Rejection("crash", f"{names}: {cause}; --retry tries it again"))
     return replace(unit, pickles=[*unit.pickles[:place], pickle.dumps(blamed), *unit.pickles[place + 1 :]])
+
+
+def _groups(unit: Unit) -> Iterator[dict[int, Sample]]:
+    """Yield runs of a unit's samples, by place, that are small enough to be held in memory together."""
+    group: dict[int, Sample] = {}
+    held = 0
+    for place, sample in enumerate(prefetched(unit.samples())):
+        size = len(unit.pickles[place]) + sum(blob.size for blob in blobs_of(sample))
+        if group and (held + size > _GROUP_BYTES or len(group) == _GROUP_SAMPLES):
+            yield group
+            group, held = {}, 0
+        group[place] = sample
+        held += size
+    yield group
 
 
 def _is_poorer(result: BuiltSample, edit: Edit | None, prune: bool) -> bool:

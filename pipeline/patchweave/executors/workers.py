@@ -71,8 +71,7 @@ class Workers:
         self._processes = ProcessExecutor(settings.workers or available_cores(), preload)
         self._executor: Executor = self._processes
         self.share(None)
-        if settings.ray in (None, "off"):
-            self._processes.warm_up(1)
+        self.warm_up(1)
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +82,11 @@ class Workers:
     @property
     def count(self) -> int:
         return max(1, min(self._executor.count, self._settings.workers or self._executor.count))
+
+    def warm_up(self, count: int) -> None:
+        """Start that many child processes in all ahead of their work, unless Ray was asked for."""
+        if self._settings.ray in (None, "off"):
+            self._processes.warm_up(count)
 
     def start(self, estimated_seconds: float, wants_gpu: bool = False) -> None:
         """Choose the executor for a job of that much processor time. Only the first call has any effect."""

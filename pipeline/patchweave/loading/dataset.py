@@ -25,7 +25,7 @@ from patchweave.samples import part_id
 from patchweave.shards.manifest import read_manifest
 from patchweave.shards.schema import BUDGET, POSITION_COLUMNS
 from patchweave.storage import files
-from patchweave.stores.base import as_arrow
+from patchweave.stores.arrays import as_arrow
 
 if TYPE_CHECKING:
     from patchweave.loading.packs import Packs

@@ -25,7 +25,7 @@ from patchweave.shards.manifest import TOKENIZER, Manifest, ShardFile, retired_p
 from patchweave.shards.reader import MediaTable, SampleTable
 from patchweave.shards.schema import BUDGET, read_budget_table
 from patchweave.storage import files
-from patchweave.stores.base import as_numpy
+from patchweave.stores.arrays import as_numpy
 
 _OPEN_SHARDS = 16_384  # two mappings each, of the 65,530 that Linux allows
 

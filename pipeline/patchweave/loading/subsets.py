@@ -14,7 +14,7 @@ from patchweave.loading.snapshot import Snapshot, inputs_of_samples
 from patchweave.loading.splitting import Keys, choose_sides
 from patchweave.plan.facts import Integers
 from patchweave.shards.schema import BUDGET
-from patchweave.stores.base import as_arrow, as_numpy
+from patchweave.stores.arrays import as_arrow, as_numpy
 
 _PLACE = "\0place"  # no kept column has this name
 

@@ -14,7 +14,7 @@ from patchweave.loading.packing import pack
 from patchweave.plan.budget import STATUSES
 from patchweave.plan.facts import Integers
 from patchweave.plan.profile import Profile
-from patchweave.stores.base import as_numpy
+from patchweave.stores.arrays import as_numpy
 from patchweave.stores.table import STORES
 
 _SUMMED = (

@@ -8,7 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchweave.shards import schema
-from patchweave.stores.base import Store, as_numpy
+from patchweave.stores.arrays import as_numpy
+from patchweave.stores.base import Store
 from patchweave.stores.items import ItemRecord, Payload
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 
 from patchweave.plan.budget import BudgetRow
 from patchweave.plan.geometry import Placement, View
+from patchweave.stores.arrays import column_of
 from patchweave.stores.items import ItemRecord
 
 _PADS: tuple[Any, ...] = ("mean", "black", "square")
@@ -72,7 +73,8 @@ def item_record(cells: dict[str, Any]) -> ItemRecord:
 
 
 def budget_table(rows: Sequence[BudgetRow]) -> Any:
-    return pa.table({name: [getattr(row, name) for row in rows] for name in BUDGET.names}, BUDGET)
+    columns = [column_of([getattr(row, field.name) for row in rows], field.type) for field in BUDGET]
+    return pa.Table.from_arrays(columns, schema=BUDGET)
 
 
 def kept_column(field: str) -> str:

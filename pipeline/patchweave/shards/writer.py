@@ -16,7 +16,8 @@ from patchweave.samples import printable
 from patchweave.shards import schema
 from patchweave.shards.manifest import Shard, ShardFile, shard_name
 from patchweave.storage import files
-from patchweave.stores.base import Store, as_arrow
+from patchweave.stores.arrays import as_arrow, column_of
+from patchweave.stores.base import Store
 from patchweave.stores.items import ItemRecord, Payload
 
 _BATCH_BYTES = 2**22
@@ -110,7 +111,7 @@ class MediaWriter:
 
     def _flush(self, data: NDArray[np.uint8]) -> None:
         if self._cells:
-            facts = [pa.array([cells[name] for cells in self._cells], t) for name, t in schema.ITEM_FIELDS.items()]
+            facts = [column_of([cells[name] for cells in self._cells], t) for name, t in schema.ITEM_FIELDS.items()]
             self._writer.write_batch(pa.RecordBatch.from_arrays([*facts, self._column(data)], schema=self._schema))
             self._file.write_behind()
             self._cells, self._piece_edges, self._item_edges = [], [0], [0]
@@ -119,7 +120,7 @@ class MediaWriter:
 def sample_table(samples: Sequence[Mapping[str, Any]], kept_fields: Sequence[str]) -> Any:
     """Join samples into one record batch. Each has a buffer for every list column, and its kept fields as `meta`."""
     columns = {
-        name: pa.array([s[name] for s in samples], schema.SAMPLES.field(name).type) for name in ("id", "position")
+        name: column_of([s[name] for s in samples], schema.SAMPLES.field(name).type) for name in ("id", "position")
     }
     for name, dtype in schema.LIST_COLUMNS.items():
         edges = np.cumsum([0, *(len(sample[name]) for sample in samples)], dtype=np.int64)

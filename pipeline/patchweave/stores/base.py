@@ -16,6 +16,7 @@ from patchweave.media.canvas import Pixels
 from patchweave.plan.facts import Integers
 from patchweave.plan.geometry import View
 from patchweave.plan.profile import Patching, Profile
+from patchweave.stores.arrays import as_arrow, as_numpy
 from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
 from patchweave.stores.source import PlannedItem
@@ -145,13 +146,3 @@ class ArrayStore(Store):
         starts = range(0, len(payload.data), _CHECKED_AT_ONCE) if self.dtype == np.float16 else ()
         halves = (payload.data[start : start + _CHECKED_AT_ONCE].view(np.uint16) for start in starts)
         return "has values that are not finite" if any((h & 0x7FFF).max() >= 0x7C00 for h in halves) else None
-
-
-def as_arrow(values: NDArray[Any]) -> Any:
-    """Wrap a flat array for Arrow, without a copy."""
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
-
-
-def as_numpy(array: Any, dtype: Any) -> NDArray[Any]:
-    """View an Arrow array that has no nulls. `to_numpy` would import pandas, where that is installed."""
-    return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset : array.offset + len(array)]

@@ -11,7 +11,8 @@ from patchweave.embed.patches import patchify
 from patchweave.media.canvas import Pixels, canvas_for
 from patchweave.plan.facts import Integers
 from patchweave.plan.profile import Profile
-from patchweave.stores.base import Store, as_arrow, as_numpy
+from patchweave.stores.arrays import as_arrow, as_numpy
+from patchweave.stores.base import Store
 from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
 from patchweave.stores.source import PlannedItem
