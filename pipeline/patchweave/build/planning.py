@@ -32,14 +32,6 @@ class Prepared:
     probes: list[Probe]  # by item number
 
 
-class LostItem(SampleError):
-    """One item failed. A web document goes on without it."""
-
-    def __init__(self, media: Media, error: SampleError) -> None:
-        super().__init__(*error.rejection)
-        self.media = media
-
-
 class Tokeniser:
     """Tokenises samples for one profile, and loads each part of the tokenizer when it is first needed.
 
