@@ -57,10 +57,3 @@ def in_patch_order(values: Array, merge: int) -> Array:
     rows, columns, length = values.shape
     blocks = values.reshape(rows // merge, merge, columns // merge, merge, length).swapaxes(1, 2)
     return blocks.reshape(rows * columns, length)  # type: ignore[return-value]
-
-
-def normalised(patches: Bytes, patching: Patching) -> NDArray[np.float32]:
-    """Scale stored patches to the values that the model's own processor gives."""
-    spread = np.repeat if patching.order == "channels-first" else np.tile
-    mean, std = (spread(np.float32(value), patching.patch_length // 3) for value in (patching.mean, patching.std))  # type: ignore[arg-type]
-    return np.asarray((patches * np.float32(1 / 255) - mean) / std, np.float32)
