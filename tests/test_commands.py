@@ -43,8 +43,8 @@ def test_build_says_what_it_made(media, tmp_path):
         (["--fps", "0"], "fps"), (["--fps", "1", "--frames", "2"], "one of them"), (["--context", "lots"], "128k"),
         (["--model", "gpt"], "vit-b16"), (["--workers", "0"], "workers"), (["--size", "8"], "smaller than one patch"),
         (["--weights", "./absent"], "absent"), (["-c", "absent.yaml"], "absent.yaml"), (["absent"], "does not exist"),
-        (["--store", "jpeg"], "tokens, patches"),
-        (["--model", "qwen2-vl"], "--store patches"), (["--media", "absent"], "does not exist"),
+        (["--store", "jpeg"], "tokens, patches"), (["--media", "absent"], "does not exist"),
+        (["--model", "qwen2-vl", "--store", "tokens"], "--store patches"),
     ],
 )  # fmt: skip
 def test_wrong_usage_exits_2_and_writes_nothing(arguments, words, tmp_path):
