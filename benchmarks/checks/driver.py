@@ -43,7 +43,7 @@ def manifest(bench):
     source = [bench.inputs.folder("dot_tables") / "2000000.jsonl"]
     for which in ("first", "second"):
         cost = _cost(bench, source, *_tiny(bench), keep_output=which == "second")
-        result = f"{cost['driver_mb']:.0f} MB, in {cost['seconds']:.0f} s"
+        result = f"{cost['driver_mb']:.0f} MB"
         yield Row(f"Driver's memory, 2,000,000 rows, {which} build", result, "under 500 MB", cost["driver_mb"] < 500)
 
 
