@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import webdataset
 
 import patchweave
 from patchweave.errors import PatchweaveError, StorageError, UsageError
-from patchweave.storage import files, lease, lock, objects
+from patchweave.storage import fence, files, lease, lock, objects
 from patchweave.storage.streams import open_stream
 from services import azure_server, download, upload
 from support import (
@@ -176,6 +177,22 @@ def test_a_holder_that_is_overtaken_at_any_step_cannot_publish(step, root, monke
         assert files.read_bytes(f"{root}/dataset.json") == b"second" and lock.is_held(root)
 
 
+def test_a_holder_that_was_overtaken_deletes_what_its_killed_workers_had_staged(root, monkeypatch):
+    def stage_and_die(holder):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(fence, "_check", lambda claim: sys.exit())
+            holder.publish("a", b"never in place")
+        return set(files.list_names(f"{root}/state"))
+
+    with contextlib.ExitStack() as stack:
+        with lock.exclusive(root) as first:
+            monkeypatch.setattr(lease, "_is_live", lambda claim: False)
+            of_second = stage_and_die(stack.enter_context(lock.exclusive(root)))
+            assert stage_and_die(first) > of_second
+        assert set(files.list_names(f"{root}/state")) == of_second
+    assert files.list_names(f"{root}/state") == []
+
+
 def test_a_copy_that_is_refused_while_the_lock_is_ours_is_tried_again(root, monkeypatch):
     real = objects.move
 
@@ -222,7 +239,10 @@ def test_a_paused_build_whose_lock_is_taken_over_changes_nothing(store, tmp_path
         time.sleep(1)  # for the workers to finish their units
         first.resume()
         assert "lost its lock" in first.communicate(timeout=120)[1] and first.returncode == 1
-    assert tree(download(store, "paused", tmp_path / "after")) == published and patchweave.verify(root).problems == []
+    # The upload of a worker that is killed may land after its driver has tidied up. The next build deletes it.
+    after = tree(download(store, "paused", tmp_path / "after"))
+    assert {name: digest for name, digest in after.items() if not name.startswith(f"{lock.LOCK}.")} == published
+    assert patchweave.verify(root).problems == []
 
 
 @slow

@@ -27,7 +27,7 @@ def write(location: str, content: bytes | Path, claim: Claim | None = None) -> N
         return
     # A store that is shutting down may refuse a copy as if its source were gone. Only the lock tells the two apart.
     for attempt in range(1, _COPY_ATTEMPTS + 1):
-        objects.write(staged := f"{claim.location}.{uuid.uuid4().hex}", content)
+        objects.write(staged := f"{claim.location}.{claim.token}-{uuid.uuid4().hex}", content)
         try:
             _check(claim)
             objects.move(staged, location)
@@ -49,10 +49,12 @@ def remove(location: str) -> None:
     objects.remove(location)
 
 
-def clear_staged(claim: Claim) -> None:
+def clear_staged(claim: Claim, of_any_holder: bool) -> None:
+    """Delete the objects that were staged under this claim, or under any claim on its lock."""
+    prefix = f"{claim.location}.{'' if of_any_holder else claim.token}"
     folder = claim.location.rpartition("/")[0]
     for name in objects.list_folder(folder):
-        if (location := f"{folder}/{name}").startswith(f"{claim.location}."):
+        if (location := f"{folder}/{name}").startswith(prefix):
             objects.remove(location)
 
 

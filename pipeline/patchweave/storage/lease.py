@@ -27,7 +27,7 @@ class Lease:
     def acquire(self) -> bool:
         if not self._claim(may_take_over=True):
             return False
-        fence.clear_staged(self._ours)
+        fence.clear_staged(self._ours, of_any_holder=True)
         claims.held.append(self._ours)
         threading.Thread(target=self._keep_renewing, daemon=True).start()
         return True
@@ -47,8 +47,9 @@ class Lease:
         self._released.set()
         claims.held.remove(self._ours)
         with self._renewing, contextlib.suppress(StorageError):
-            if self._claim(may_take_over=False):
-                fence.clear_staged(self._ours)  # a worker that was killed may have left something
+            is_ours = self._claim(may_take_over=False)
+            fence.clear_staged(self._ours, of_any_holder=is_ours)  # a worker that was killed may have left something
+            if is_ours:
                 objects.remove(self._ours.location)
 
     def _keep_renewing(self) -> None:
