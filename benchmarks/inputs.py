@@ -48,7 +48,6 @@ COPIES = {
     "av1": ("av1", 40),
     "minutes": ("minutes", 300),
     "dots": ("dot", 200_000),
-    "few_dots": ("dot", 20_000),
 }
 # Folders with a chats.jsonl: how many conversations, each about its own photo, and the exchanges in each.
 CHATS = {"chats_500": (500, 2), "chats_4000": (4000, 2), "short_turns": (2000, 30)}
@@ -159,15 +158,13 @@ class Inputs:
                 file.write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _make_dot_tables(self, folder):
-        """Write Parquet files that hold the dots, and manifests that name them. The largest names each ten times."""
+        """Write a Parquet file that holds the dots, and a manifest that names each ten times."""
         names = [f"../dots/{path.name}" for path in self.files("dots")]
-        for rows in (20_000, 200_000, 2_000_000):
-            named = enumerate(itertools.islice(itertools.cycle(names), self.scaled(rows)))
-            write_lines(folder / f"{rows}.jsonl", ({"id": str(n), "image": p, "caption": f"row {n}"} for n, p in named))
-        for rows in (20_000, 200_000):
-            ids, pictures = zip(*self._copies("dot", self.scaled(rows)), strict=True)
-            table = pa.table({"id": ids, "image": pictures, "caption": [f"row {name}" for name in ids]})
-            pq.write_table(table, folder / f"{rows}.parquet", row_group_size=5000)
+        named = enumerate(itertools.islice(itertools.cycle(names), self.scaled(2_000_000)))
+        write_lines(folder / "2000000.jsonl", ({"id": str(n), "image": p, "caption": f"row {n}"} for n, p in named))
+        ids, pictures = zip(*self._copies("dot", self.scaled(200_000)), strict=True)
+        table = pa.table({"id": ids, "image": pictures, "caption": [f"row {name}" for name in ids]})
+        pq.write_table(table, folder / "200000.parquet", row_group_size=5000)
 
 
 def write_lines(path, records):

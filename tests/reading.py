@@ -7,8 +7,9 @@ from collections import Counter
 
 from patchweave.config.parsing import parse_settings
 from patchweave.samples import Text
-from patchweave.sources.discover import expand_sources, read_sources
+from patchweave.sources.discover import read_sources
 from patchweave.sources.listing import samples_of
+from patchweave.sources.patterns import expand_sources
 
 
 def found_in(*sources, others=None, **settings):

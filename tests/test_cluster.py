@@ -69,7 +69,8 @@ def test_the_compose_demo_job_and_the_manuals_commands(cluster, store, tmp_path)
 def test_each_gpu_has_one_actor_which_is_replaced_if_it_dies(cluster, tmp_path):
     cluster.add("--num-cpus=1", "--num-gpus=2")
     with Workers(JobSettings(ray=cluster.address, workers=4), 60) as workers:
-        workers.start(1, wants_gpu=True)
+        workers.wants_gpu = True
+        workers.start(1)
 
         def places():
             return set(workers.map([Task(errands.environment, "CUDA_VISIBLE_DEVICES", wants_gpu=True)] * 40))

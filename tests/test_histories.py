@@ -270,6 +270,19 @@ def test_ids_are_numbered_as_their_text_would_be():
         assert len(set(names) - set(taken)) == len(wanted) and list(map(id_hash, names)) == hashes.tolist()
 
 
+def test_repeats_take_the_lowest_free_numbers_over_many_claims():
+    draws = random.Random(0)
+    used = {f"a#{draws.randrange(2, 400)}" for _ in range(150)}
+    ids = Ids(np.array(list(map(id_hash, [*used, *used])), np.uint64))
+    for _ in range(20):
+        wanted = draws.choices("aab", k=draws.randrange(40))
+        _, numbers = ids.claim(np.array(list(map(id_hash, wanted)), np.uint64))
+        for name, number in zip(wanted, numbers, strict=True):
+            lowest = next(n for n in itertools.count(2) if f"{name}#{n}" not in used) if name in used else 0
+            assert number == lowest
+            used.add(f"{name}#{number}" if number else name)
+
+
 def test_units_hold_every_input_once_and_never_part_a_shared_item():
     draws = np.random.default_rng(0)
     for _ in range(100):

@@ -109,7 +109,7 @@ def test_a_large_folder_is_listed_in_chunks_and_a_small_one_here(tmp_path):
         (tmp_path / f"{number:04}.jpg").touch()
     (tmp_path / "4199.txt").write_text("last"), (tmp_path / "orphan.txt").touch()
     found = found_in(tmp_path, others=(others := Counter()), prompt="Q")
-    assert [(type(entry), entry.container) for entry in found] == [(Listing, str(tmp_path))] * 3
+    assert list(map(type, found)) == [Listing] * 3
     samples = in_a_worker(found)
     assert [sample.id for sample in samples] == [f"{number:04}.jpg" for number in range(4200)]
     assert line_of(samples[-1]) == "user: [4199.jpg]Q | assistant!: last" and others == {".txt": 1}

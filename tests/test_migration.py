@@ -1,5 +1,6 @@
 """Datasets that release 0.1.2 wrote, with that release's own code taken from the history, open and grow."""
 
+import base64
 import io
 import json
 import os
@@ -10,6 +11,8 @@ import tarfile
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import patchweave
@@ -88,6 +91,28 @@ def test_a_released_dataset_opens_and_grows(store, release, tmp_path):
     assert (summary.rewritten, summary.vanished, summary.outdated) == (10, 1, 1)
     assert_holds(out, arrays, ["added.png|0"])
     assert patchweave.build(sources, out, **settings).processed == 0
+
+
+def test_media_inside_records_is_not_decoded_again(release, tmp_path):
+    def picture(colour):  # of one size whatever its colour, so that only its place in a record tells it apart
+        return flat(tmp_path / "a.bmp", colour).read_bytes()
+
+    def uri(colour):
+        return {"image": f"data:image/bmp;base64,{base64.b64encode(picture(colour)).decode()}"}
+
+    colours = (["red"], ["blue"], ["green", "yellow", "green"], ["red"])
+    records = [{"id": f"row{n}", "parts": [*map(uri, own), {"text": "a"}]} for n, own in enumerate(colours)]
+    records.append(uri("white") | {"caption": "without an id"})
+    pq.write_table(pa.table({"image": [picture("pink"), picture("grey")], "text": ["a", "b"]}), tmp_path / "a.parquet")
+    sources = [str(write_lines(tmp_path / "a.jsonl", records)), str(tmp_path / "a.parquet")]
+    out, settings = tmp_path / "out", STORES["patches"]
+    arrays = build_with_release(release, sources, out, settings)
+    assert patchweave.build(sources, tmp_path / "new", reuse=out, **settings).decoded_items == 0
+
+    write_lines(tmp_path / "a.jsonl", [*records, {"id": "added", "parts": [uri("black")]}])
+    summary = patchweave.build(sources, out, **settings)
+    assert (summary.samples, summary.decoded_items, summary.vanished) == (8, 1, 0)
+    assert_holds(out, arrays, ["added|0"])
 
 
 def test_moved_sources_and_a_removed_row_are_told_apart(release, tmp_path):

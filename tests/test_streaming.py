@@ -1,9 +1,11 @@
 """Records from standard input, iterables and `Processor` give what the same files give, while the build runs."""
 
+import contextlib
 import io
 import itertools
 import json
 import pickle
+import random
 import subprocess
 import sys
 import tarfile
@@ -14,6 +16,11 @@ import pytest
 from PIL import Image
 
 import patchweave
+from patchweave import api
+from patchweave.build import backlog, listing, waves
+from patchweave.executors import workers
+from patchweave.sources import discover
+from reading import tar_of
 from support import SMALL, SMALL_FLAGS, flat, noise, run, started, tree, video, wait_for, write_lines
 
 SETTINGS = SMALL | {"ray": "off", "workers": 1}
@@ -187,6 +194,59 @@ def test_tars_are_built_while_they_are_listed_with_the_bytes_of_a_resumed_build(
     assert tree(tmp_path / "resumed") == tree(tmp_path / "unbroken")
     ids = [sample.id for sample in itertools.islice(patchweave.open(tmp_path / "resumed")[::500], 3)]
     assert ids == ["0", "0#2", "0#3"] and np.all(np.diff(patchweave.open(tmp_path / "resumed").places) == 1)
+
+
+def test_a_large_folder_is_built_while_it_is_listed_unless_a_table_names_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(waves, "_SEGMENT_SECONDS", 0.01)
+    monkeypatch.setattr(listing, "_BATCH_SAMPLES", 8)
+    monkeypatch.setattr(api, "progress_bar", lambda: contextlib.nullcontext(reports.append))
+    paths = [noise(tmp_path / f"in/{number:03}.png", (16, 16), number) for number in range(80)]
+    table = write_lines(tmp_path / "a.jsonl", [{"image": f"in/{paths[0].name}", "caption": "the first"}])
+    for sources, is_early in (([tmp_path / "in"], True), ([tmp_path / "in", table], False)):
+        reports = []
+        assert patchweave.build(sources, tmp_path / str(is_early), **SETTINGS).decoded_items == 80
+        assert any(report.built for report in reports) == is_early
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_table_too_large_for_memory_keeps_its_order_and_stores_each_file_once(seed, tmp_path, monkeypatch):
+    draws = random.Random(seed)
+    names = [noise(tmp_path / f"{number}.png", (16, 16), number).name for number in range(60)]
+    shown = [draws.sample(names, draws.choice([0, *[1] * 8, 2])) for _ in range(150)]
+    ids = [str(draws.randrange(number + 1) if draws.random() < 0.03 else number) for number in range(150)]
+    parts = ([*({"image": name} for name in own), {"text": f"row {n}"}] for n, own in enumerate(shown))
+    source = write_lines(tmp_path / "a.jsonl", [{"id": i, "parts": p} for i, p in zip(ids, parts, strict=True)])
+    settings = SETTINGS | {"duplicate_ids": ("rename", "reject")[seed % 2]}
+    whole = patchweave.build(source, tmp_path / "whole", **settings)
+    monkeypatch.setattr(backlog, "SEGMENT_INPUTS", 40)
+    monkeypatch.setattr(listing, "_BATCH_SAMPLES", 8)
+    parted = patchweave.build(source, tmp_path / "parted", **settings)
+    assert parted.shards > whole.shards and parted.decoded_items == whole.decoded_items
+    assert [s[1:] for s in contents(tmp_path / "parted")] == [s[1:] for s in contents(tmp_path / "whole")]
+    assert sorted(s[0] for s in contents(tmp_path / "parted")) == sorted(s[0] for s in contents(tmp_path / "whole"))
+
+    # A build that is stopped after its first units, and then sees all its inputs at once
+    def stop_early(progress):
+        if progress.total and progress.done > 40:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(api, "progress_bar", lambda: contextlib.nullcontext(stop_early))
+        patchweave.build(source, tmp_path / "resumed", **settings)
+    assert 0 < patchweave.build(source, tmp_path / "resumed", **settings).processed < 150
+    assert tree(tmp_path / "resumed") == tree(tmp_path / "parted")
+
+
+@pytest.mark.slow
+def test_a_job_that_proves_long_while_it_is_listed_moves_to_ray_before_any_unit(tmp_path, monkeypatch):
+    monkeypatch.setattr(waves, "_SEGMENT_SECONDS", 0.05)
+    monkeypatch.setattr(workers, "_RAY_WORTH_SECONDS", 0.1)
+    monkeypatch.setattr(discover, "_DRIVER_BYTES", 0)
+    picture = flat(tmp_path / "a.png", "red", (8, 8)).read_bytes()
+    tars = [tar_of(tmp_path / f"{n}.tar", {f"{key}.png": picture for key in range(30)}) for n in range(12)]
+    assert patchweave.build(tars, tmp_path / "chosen", **SMALL, workers=2).executor == "ray"
+    patchweave.build(tars, tmp_path / "off", **SETTINGS)
+    assert tree(tmp_path / "chosen") == tree(tmp_path / "off")
 
 
 def test_keep_refuses_a_field_that_no_record_has(media, tmp_path):

@@ -1,10 +1,12 @@
-"""The driver's own time and memory, on pictures of 16 px, which leave the workers nearly nothing to do."""
+"""The driver's own time and memory, where the workers have little or nothing to do."""
 
 import json
 import sys
 
 from bench import HERE
 from checks.rows import Row, under
+
+_TINY = ("--store", "patches", "--size", 16)
 
 
 def first_shard(bench):
@@ -15,54 +17,45 @@ def first_shard(bench):
 
 def driver(bench):
     photos = _cost(bench, [bench.inputs.folder("photos")], "--ray", "off")
-    # Tiny pictures would go into larger units than photos do, and the driver also pays for each unit.
-    flags = (*_tiny(bench), "--ray", "off", "--shard-samples", max(shard["inputs"] for shard in _shards(bench)))
-    tars, tables = bench.inputs.files("dot_tars"), bench.inputs.folder("dot_tables")
-    seconds = {}
-    for name, target, sources in (
-        ("tars", 10, (tars[:4], tars[:40])),
-        ("Parquet", 10, ([tables / "20000.parquet"], [tables / "200000.parquet"])),
-        ("a folder", 25, ([bench.inputs.folder("few_dots")], [bench.inputs.folder("dots")])),
-        ("JSON Lines", 25, ([tables / "20000.jsonl"], [tables / "200000.jsonl"])),
-    ):
-        few, many = (_cost(bench, paths, *flags) for paths in sources)
-        seconds[name] = _slope(few, many, "driver_seconds")
-        yield under(f"Driver's processor time an input, {name}", 1e6 * seconds[name], target, "µs")
-        each = max(0, _slope(few, many, "driver_mb"))
-        projected = many["driver_mb"] + each * (10_000_000 - many["inputs"])
-        result = f"{many['driver_mb']:.0f} MB at 200,000, and {1e6 * each:.0f} bytes an input: {projected:,.0f} MB"
-        yield Row(f"Driver's memory, projected to 10,000,000 inputs, {name}", result, "under 500 MB", projected < 500)
     photo = photos["worker_seconds"] / photos["inputs"]
-    for name in ("tars", "a folder"):
-        cores = photo / max(seconds[name], 1e-9)
-        result = f"{cores:,.0f}, at {1e3 * photo:.1f} ms a photo"
-        yield Row(f"Cores that one driver could feed with photos from {name}", result, "500", cores >= 500)
+    # Tiny pictures would go into larger units than photos do, and the driver also pays for each unit.
+    flags = (*_TINY, "--ray", "off", "--shard-samples", max(shard["inputs"] for shard in _shards(bench)))
+    dots, tables = bench.inputs.folder("dots"), bench.inputs.folder("dot_tables")
+    for name, target, original, copies, more in (
+        ("tars", 10, bench.inputs.files("dot_tars")[0], 2000, ()),
+        ("Parquet", 10, tables / "200000.parquet", 50, ()),
+        ("folders", 25, dots, 50, ()),
+        ("JSON Lines", 25, tables / "2000000.jsonl", 5, ("--media", dots)),
+    ):
+        links = [tables.parent / f"links/{n}-{original.name}" for n in range(bench.inputs.scaled(copies))]
+        for link in (link for link in links if not link.exists()):
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(original) if original.is_dir() else link.hardlink_to(original)
+        cost = _cost(bench, links, *flags, *more, probe="idle_workers")
+        each = cost["driver_seconds"] / cost["processed"]
+        yield under(f"Driver's processor time an input, {name}", 1e6 * each, target, "µs")
+        result = f"{cost['driver_mb']:.0f} MB for {cost['processed']:,}"
+        yield Row(f"Driver's memory for ten million inputs, {name}", result, "under 500 MB", cost["driver_mb"] < 500)
+        if name in ("tars", "folders"):
+            result = f"{photo / each:,.0f}, at {1e3 * photo:.1f} ms a photo"
+            yield Row(f"Cores that one driver could feed with photos from {name}", result, "500", photo / each >= 500)
 
 
 def manifest(bench):
     source = [bench.inputs.folder("dot_tables") / "2000000.jsonl"]
     for which in ("first", "second"):
-        cost = _cost(bench, source, *_tiny(bench), keep_output=which == "second")
+        cost = _cost(bench, source, *_TINY, "--media", bench.inputs.folder("dots"), keep_output=which == "second")
         result = f"{cost['driver_mb']:.0f} MB"
         yield Row(f"Driver's memory, 2,000,000 rows, {which} build", result, "under 500 MB", cost["driver_mb"] < 500)
 
 
-def _tiny(bench):
-    return "--store", "patches", "--size", 16, "--media", bench.inputs.folder("dots")
-
-
-def _cost(bench, sources, *flags, **more):
-    command = (sys.executable, HERE / "probes/driver_cost.py", "build", *sources, "-o", bench.output, "--json", *flags)
+def _cost(bench, sources, *flags, probe="driver_cost", **more):
+    command = (sys.executable, HERE / f"probes/{probe}.py", "build", *sources, "-o", bench.output, "--json", *flags)
     summary, spent = map(json.loads, bench.run(*command, **more).output.splitlines())
     cost = summary | spent
     if cost["samples"] != cost["inputs"]:
         raise RuntimeError(f"some inputs of {sources} were rejected: {cost}")
     return cost
-
-
-def _slope(few, many, name):
-    """Return what one more input costs, which leaves out the cost of starting."""
-    return (many[name] - few[name]) / (many["inputs"] - few["inputs"])
 
 
 def _shards(bench):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from patchweave.cli.main import main
 
-if __name__ == "__main__":
+
+def run():
     main()
     # getrusage would count the peak of the process that started this one.
     peak_kb, times = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1], os.times()
@@ -18,3 +19,7 @@ if __name__ == "__main__":
         "worker_seconds": times.children_user + times.children_system,
     }
     print(json.dumps(cost))
+
+
+if __name__ == "__main__":
+    run()

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from patchweave import watchdog
 from patchweave.build.feed import Feed
+from patchweave.build.listed import Inputs, spooled
 from patchweave.build.listing import Findings
 from patchweave.build.naming import Naming
 from patchweave.build.planning import Tokeniser, prepare, prober
 from patchweave.build.progress import OnProgress, Progress
+from patchweave.build.spool import Spool
 from patchweave.build.unit import Unit, blame
-from patchweave.build.waves import Inputs, Spool
 from patchweave.config.parsing import COMPARABLE
 from patchweave.config.settings import Settings
 from patchweave.errors import SampleError, UsageError
@@ -69,13 +70,9 @@ def count_feed(feed: Feed, variants: Sequence[Settings], workers: Workers, on_pr
     feed.sources()
     profiles = _profiles(variants)
 
-    def start_for_listing(_seconds: float) -> None:
-        if settings.job.ray:
-            workers.start(0)
-
     listed = Inputs(Spool())
-    for batch in filter(None, feed.batches(settings, workers, findings, 0, start_for_listing)):
-        listed.add(batch, findings.inputs)
+    for batch in filter(None, feed.batches(settings, workers, findings, 0)):
+        listed.add(spooled(batch, listed.spool, findings.inputs))
         findings.add(batch.findings)
         on_progress(Progress(findings.inputs))
     findings.refuse_empty()

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from patchweave.build.feed import Feed
 from patchweave.build.identify import identify
 from patchweave.build.job import BuildJob, build_job
+from patchweave.build.listed import Inputs
 from patchweave.build.listing import Batch, Findings
 from patchweave.build.progress import OnProgress, Progress
 from patchweave.build.scheduling import Schedule
 from patchweave.build.summary import BuildSummary, summarise
 from patchweave.build.unit import Unit, UnitResult, blame, build_unit, encode_unit
-from patchweave.build.waves import Inputs, waves
+from patchweave.build.waves import waves
 from patchweave.config.settings import Settings
 from patchweave.errors import UsageError
 from patchweave.executors.tasks import Task
@@ -34,7 +35,6 @@ from patchweave.state.unchanged import Unchanged
 from patchweave.state.units import threads_for
 
 _ENCODER_COST = 30  # times the cost of making patches
-_LONG_SECONDS = 72  # a job with that much work in tars starts before they are all listed
 _LONG_UNIT_SECONDS = 6
 
 
@@ -80,11 +80,18 @@ class _Build:
         self._findings, self._counts = Findings(), Counter[str]()
         self._unchanged = Unchanged(ledger.built.inputs, ledger.actions == Action.undecided, job.settings.job.retry)
         self._running: dict[int, tuple[float, Indices]] = {}  # each unit's seconds, and its inputs' partners
-        self._inputs, self._seconds, self._done_seconds, self._is_listed = 0, 0.0, 0.0, False
+        self._inputs, self._seconds, self._done_seconds = 0, 0.0, 0.0
+        self._inputs_to_come: int | None = None  # after the present wave; None while listing goes on
+        self._cost = _ENCODER_COST if job.store.has_encoder else 1
+
+    @property
+    def _is_last_wave(self) -> bool:
+        return self._inputs_to_come == 0
 
     def run(self, is_watching: bool) -> BuildSummary:
         started, ledger = time.monotonic(), self._ledger
         self._workers.share(self._job)
+        self._workers.wants_gpu = self._job.store.has_encoder
         units: dict[int, Unit] = {}
 
         def tasks() -> Iterator[Task | None]:
@@ -113,15 +120,6 @@ class _Build:
             seconds=time.monotonic() - started,
         )
 
-    def _start(self, seconds: float) -> None:
-        store = self._job.store
-        self._workers.start(seconds * (_ENCODER_COST if store.has_encoder else 1), store.has_encoder)
-
-    def _start_for_listing(self, packed_seconds: float = 0) -> None:
-        """Unless Ray was asked for, or the job is plainly long, child processes list and the choice waits for that."""
-        if self._job.settings.job.ray or (packed_seconds > _LONG_SECONDS and not len(self._built.inputs)):
-            self._start(packed_seconds)
-
     def _is_changed(self, listed: Rows) -> Mask:
         """Note the unchanged inputs of a batch as kept, and tell which are the others."""
         is_unchanged, rows = self._unchanged.take(listed)
@@ -129,12 +127,15 @@ class _Build:
         self._counts["unchanged"] += len(rows)
         return ~is_unchanged
 
-    def _may_start(self) -> bool:
-        """Tell whether what is listed so far can be decided without the rest."""
+    def _may_start(self, seconds: float) -> bool:
+        """Tell whether the inputs so far, with that much work, can be decided and built without the rest."""
         if len(self._built.inputs):
             return self._feed.is_stream and not self._ledger.damage
         has_fields = self._findings.kept_fields >= set(self._job.settings.dataset.keep)
-        return has_fields and (self._feed.is_stream or self._workers.name is not None)
+        is_executor_known = self._job.settings.job.ray or self._workers.name
+        return has_fields and bool(
+            self._feed.is_stream or is_executor_known or self._workers.is_worth_ray(seconds * self._cost)
+        )
 
     def _units(self, is_watching: bool) -> Iterator[Unit | None]:
         """List the inputs and yield their units, or None while a stream has nothing new."""
@@ -142,18 +143,17 @@ class _Build:
         settle_seconds = settings.job.settle_seconds * is_watching
 
         def batches() -> Iterator[Batch | None]:
-            for batch in self._feed.batches(settings, self._workers, findings, settle_seconds, self._start_for_listing):
+            for batch in self._feed.batches(settings, self._workers, findings, settle_seconds):
                 yield batch
                 self._show_progress()
 
-        for wave in waves(
-            batches(), findings, self._ledger.first_position, self._is_changed, self._may_start, self._feed.is_stream
-        ):
+        rules = (self._is_changed, self._may_start, self._feed.is_stream, settings.sources.duplicate_ids == "reject")
+        for wave in waves(batches(), findings, self._ledger.first_position, *rules):
             if wave is None:
                 yield None
                 continue
-            listed, self._is_listed = wave
-            if self._is_listed and not len(self._built.inputs) and (findings.inputs or not is_watching):
+            listed, self._inputs_to_come = wave
+            if self._is_last_wave and not len(self._built.inputs) and (findings.inputs or not is_watching):
                 findings.refuse_empty()
                 findings.refuse_absent_fields(settings.dataset.keep)
             yield from self._wave_units(listed, self._decide(listed))
@@ -164,12 +164,12 @@ class _Build:
         shelves = [built.stored, *(shelf.stored for shelf in self._reused)]
         is_migrating = has(built.inputs, Flag.is_unplaced)
         if len(built.inputs) or self._reused:
-            identify(listed, built.inputs, shelves, self._workers, self._start_for_listing)
+            identify(listed, built.inputs, shelves, self._workers)
         ledger.is_updated[built.shard_of(np.flatnonzero(is_migrating))] = True
         is_open = ledger.actions == Action.undecided
-        if not self._is_listed:
+        if not self._is_last_wave:
             is_open &= np.isin(built.inputs["place"], listed.rows["place"])
-        sources = self._feed.source_hashes() if self._is_listed else None
+        sources = self._feed.source_hashes() if self._is_last_wave else None
         decision = decide(listed.rows, built.inputs, settings, sources, is_open)
         if ledger.damage:
             spare_damaged_shards(decision, built.inputs, built.shard_of(np.arange(len(is_open))))
@@ -183,11 +183,12 @@ class _Build:
     def _wave_units(self, listed: Inputs, decision: Decision) -> Iterator[Unit]:
         if not (inputs := int(decision.has_work.sum())):
             return
-        schedule = Schedule(listed, decision, self._ledger, self._reused, self._job.settings, self._is_listed)
+        schedule = Schedule(listed, decision, self._ledger, self._reused, self._job.settings, self._is_last_wave)
         seconds = {number: cut.seconds for number, cut in schedule.cuts.items()}
         left = sum(seconds.values())
         self._inputs, self._seconds = self._inputs + inputs, self._seconds + left
-        self._start(left if self._is_listed else left * self._feed.times_longer(len(listed)))
+        to_come = self._feed.inputs_after(len(listed)) if self._inputs_to_come is None else self._inputs_to_come
+        self._workers.start(self._cost * left * (1 + to_come / len(listed)))
         if not self._ledger.has_begun:
             self._ledger.begin()
             self._workers.check_paths(f"{self._job.root}/{layout.SETTINGS}")
@@ -196,7 +197,7 @@ class _Build:
         for number in sorted(seconds, key=lambda number: -seconds[number] * (seconds[number] > _LONG_UNIT_SECONDS)):
             unit, partners = schedule.unit(number)
             self._running[number] = (seconds[number], partners)
-            threads = threads_for(seconds[number], left if self._is_listed else math.inf, self._workers.count)
+            threads = threads_for(seconds[number], left if self._is_last_wave else math.inf, self._workers.count)
             yield replace(unit, threads=threads)
             left -= seconds[number]
 
@@ -222,7 +223,9 @@ class _Build:
         self._show_progress()
 
     def _show_progress(self) -> None:
-        if self._is_listed and self._seconds:
-            self._on_progress(Progress(self._counts["processed"], self._inputs, self._done_seconds / self._seconds))
+        if self._inputs_to_come is not None and self._seconds:
+            total = self._inputs + self._inputs_to_come
+            fraction = self._done_seconds / self._seconds * self._inputs / total
+            self._on_progress(Progress(self._counts["processed"], total, fraction))
         else:
             self._on_progress(Progress(self._findings.inputs, built=self._counts["processed"]))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from patchweave.build.listing import Batch, Findings, batch_of, file_batches, stream_batches
 from patchweave.config.settings import Settings
 from patchweave.executors.workers import Workers
-from patchweave.sources.discover import expand_sources, read_sources
+from patchweave.sources.discover import read_sources
+from patchweave.sources.patterns import expand_sources, stat_source
 from patchweave.sources.streams import read_stdin, read_stream
 from patchweave.state.inputs import Indices, source_hash
 
@@ -36,21 +37,19 @@ class Feed:
     def source_hashes(self) -> Indices:
         return np.array(list(map(source_hash, self._expanded)), np.int64)
 
-    def times_longer(self, inputs: int) -> float:
-        """Say how many times longer than its first `inputs` the whole feed is."""
-        return len(self.records) / inputs if isinstance(self.records, Sized) else math.inf
+    def inputs_after(self, inputs: int) -> float:
+        """Say how many inputs follow the first few. If that is not known, they may be any number."""
+        return max(0, len(self.records) - inputs) if isinstance(self.records, Sized) else math.inf
 
     def batches(
-        self,
-        settings: Settings,
-        workers: Workers,
-        findings: Findings,
-        settle_seconds: float,
-        on_size: Callable[[float], object],
+        self, settings: Settings, workers: Workers, findings: Findings, settle_seconds: float
     ) -> Iterator[Batch | None]:
         """List the inputs. Files among them that changed in the last `settle_seconds` are marked as unsettled."""
-        to_batch = functools.partial(batch_of, settings.sources, settle_seconds)
         if self.is_stream:
             samples = read_stdin(settings) if self.records is None else read_stream(self.records, settings)
-            return stream_batches(samples, to_batch)
-        return file_batches(read_sources(self.sources(), settings, findings.others), workers, to_batch, on_size)
+            return stream_batches(samples, functools.partial(batch_of, settings.sources, settle_seconds, False))
+        sources = self.sources()
+        # A table in a folder can name only the files below it, and those are not listed again.
+        has_only_folders = not settings.sources.media and all((e := stat_source(s)) and e.is_folder for s in sources)
+        to_batch = functools.partial(batch_of, settings.sources, settle_seconds, has_only_folders)
+        return file_batches(read_sources(sources, settings, findings.others), workers, to_batch)

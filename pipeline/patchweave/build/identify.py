@@ -1,13 +1,14 @@
 """Learns the content of listed media that may have been built before: by its stamp, or else by hashing its bytes."""
 
 import functools
+import itertools
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from patchweave.build.waves import Inputs
+from patchweave.build.listed import Inputs
 from patchweave.errors import SampleError
 from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
@@ -37,17 +38,18 @@ def _hash_file(blob: Blob) -> int:
 def identify_samples(with_traces: bool, _job: Any, pickles: Sequence[bytes]) -> tuple[list[Any], ...]:
     """Hash each item of the samples, and add what `migration` needs. This is a worker's task."""
     samples = list(map(pickle.loads, pickles))
-    items = [media for sample in samples for media in media_of(sample)]
-    traced = (list(map(migration.loose_stamp, items)), list(map(migration.trace_of, samples))) if with_traces else ()
-    return list(map(hash_item, items)), *traced
+    contents = [hash_item(media) for sample in samples for media in media_of(sample)]
+    if not with_traces:
+        return (contents,)
+    traces = list(map(migration.trace_of, samples))
+    stamps = map(migration.item_stamps, (fingerprint for fingerprint, _ in traces), map(media_of, samples))
+    return contents, list(itertools.chain.from_iterable(stamps)), traces
 
 
-def identify(
-    listed: Inputs, built: Rows, shelves: Sequence[Rows], workers: Workers, start: Callable[[], object]
-) -> None:
+def identify(listed: Inputs, built: Rows, shelves: Sequence[Rows], workers: Workers) -> None:
     """Fill in the content of `listed` wherever it could match one of the stored items in `shelves`.
 
-    Inputs and items of release 0.1 learn theirs here too. `start` is called before any task runs.
+    Inputs and items of release 0.1 learn theirs here too.
     """
     (chosen,) = np.nonzero(~has(listed.rows, Flag.is_unsettled))
     if not len(chosen):
@@ -67,7 +69,7 @@ def identify(
     is_migrating = bool(has(built, Flag.is_unplaced).any()) or any((s["content"] == UNKNOWN).any() for s in shelves)
     chosen = chosen if is_migrating else chosen[is_wanted & is_unknown]
     if len(chosen):
-        start()
+        workers.start_if_chosen()
         contents, *traced = _hash_on_workers(listed, chosen, is_migrating, workers)
         listed.items["content"][listed.items_of(chosen)[0]] = contents
     listed.rows["content"] = over_items(listed.rows, listed.items["content"])

@@ -23,7 +23,6 @@ from patchweave.sources.listing import Listing, read_listing
 from patchweave.state.inputs import Indices, Rows, describe
 
 _BATCH_SAMPLES, _BATCH_BYTES = 4096, 2**26
-_SECONDS_A_PACKED_BYTE = 1e-7
 _PAUSE_SECONDS = 1
 
 
@@ -68,14 +67,15 @@ class Batch:
     items: Rows
     pickles: bytes
     sizes: Indices
-    is_packed: bool  # all its media lies inside tars or tables, where no other record can name it
+    is_unshared: bool  # no record of another batch can name its media
     findings: Findings
 
 
 Describe = Callable[[Sequence[Sample]], Batch]
 
 
-def batch_of(limits: SourceSettings, settle_seconds: float, samples: Sequence[Sample]) -> Batch:
+def batch_of(limits: SourceSettings, settle_seconds: float, has_only_folders: bool, samples: Sequence[Sample]) -> Batch:
+    """Describe samples as columns. `has_only_folders` says that no table among the sources names a folder's files."""
     pickles = [pickle.dumps(sample) for sample in samples]
     findings = Findings(
         len(samples),
@@ -83,29 +83,27 @@ def batch_of(limits: SourceSettings, settle_seconds: float, samples: Sequence[Sa
         {name for sample in samples for name in sample.meta},
         Counter(name for sample in samples for name in sample.unused_fields),
     )
-    is_packed = all(blob.offset is not None or blob.inner for sample in samples for blob in blobs_of(sample))
+    is_unshared = all(
+        blob.offset is not None or blob.inner or (has_only_folders and sample.container_kind == "folder")
+        for sample in samples
+        for blob in blobs_of(sample)
+    )
     sizes = np.fromiter(map(len, pickles), np.int64, len(pickles))
-    return Batch(*describe(samples, limits, settle_seconds), b"".join(pickles), sizes, is_packed, findings)
+    return Batch(*describe(samples, limits, settle_seconds), b"".join(pickles), sizes, is_unshared, findings)
 
 
 def list_in_worker(to_batch: Describe, job: Any, listing: Listing) -> Batch:
     return to_batch(read_listing(job, listing))
 
 
-def file_batches(
-    found: Iterator[Sample | Listing], workers: Workers, to_batch: Describe, on_size: Callable[[float], object]
-) -> Iterator[Batch]:
-    """Describe what the readers find, in order. Workers read the listings.
-
-    Before they do, `on_size` is told roughly how many seconds of work lie packed in the first of them.
-    """
+def file_batches(found: Iterator[Sample | Listing], workers: Workers, to_batch: Describe) -> Iterator[Batch]:
+    """Describe what the readers find, in order. Workers read the listings."""
     for is_listing, run in itertools.groupby(found, key=lambda entry: isinstance(entry, Listing)):
         entries: Iterator[Any] = run
         if is_listing:
-            ahead = list(itertools.islice(entries, 256))
-            on_size(sum(listing.size_bytes for listing in ahead) * _SECONDS_A_PACKED_BYTE)
+            workers.start_if_chosen()
             read = functools.partial(list_in_worker, to_batch)
-            yield from workers.map(Task(read, listing) for listing in itertools.chain(ahead, entries))
+            yield from workers.map(Task(read, listing) for listing in entries)
         else:
             while samples := list(_up_to_a_batch(entries)):
                 yield to_batch(samples)

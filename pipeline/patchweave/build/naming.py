@@ -5,14 +5,13 @@ import pickle
 import numpy as np
 from msgspec.structs import replace
 
+from patchweave.build.listed import Inputs
 from patchweave.build.unit import Unit
-from patchweave.build.waves import Inputs
 from patchweave.errors import Rejection
 from patchweave.samples import Sample
 from patchweave.state.ids import Ids
 from patchweave.state.inputs import Flag, Indices, has
 
-_CLAIMED_AT_ONCE = 2**18
 _REJECTED = -1  # in place of the number of a repeated id
 
 
@@ -27,9 +26,7 @@ class Naming:
     def claim(self, ids: Ids, chosen: Indices) -> None:
         rows = self._listed.rows
         wanted = rows["id"][chosen]
-        for start in range(0, len(chosen), _CLAIMED_AT_ONCE):
-            piece = slice(start, start + _CLAIMED_AT_ONCE)
-            rows["id"][chosen[piece]], self._numbers[chosen[piece]] = ids.claim(wanted[piece])
+        rows["id"][chosen], self._numbers[chosen] = ids.claim(wanted)
         if self._rejects_repeats:
             is_rejected = (self._numbers[chosen] > 0) & has(rows, Flag.has_given_id)[chosen]
             self._numbers[chosen[is_rejected]] = _REJECTED
@@ -46,7 +43,7 @@ class Naming:
         return Unit(pickles, {place: int(numbers[place]) for place in np.flatnonzero(numbers > 0).tolist()})
 
     def _rejected(self, sample: Sample, row: int) -> Sample:
-        where = "in an earlier build"
+        where = "by an input that was built earlier"
         if row in self._first_uses:
             where = f"at {pickle.loads(self._listed.pickles(np.array([self._first_uses[row]]))[0]).origin}"
         message = f"{sample.origin}: duplicate id, first used {where}; --duplicate-ids rename keeps both"

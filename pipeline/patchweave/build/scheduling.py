@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from patchweave.build.listed import Inputs
 from patchweave.build.naming import Naming
 from patchweave.build.unit import Edit, Unit
-from patchweave.build.waves import Inputs
 from patchweave.config.settings import Settings
 from patchweave.state.decide import NO_PARTNER, Action, Decision
 from patchweave.state.earlier import NOWHERE, Earlier, Shelf, shelf_of
@@ -64,7 +64,7 @@ class Schedule:
         positions[is_edit] = built.inputs["position"][partners[is_edit]]  # an edit keeps its place and its id
         order = np.argsort(positions, kind="stable")
         chosen, partners = cut.rows[order], partners[order]
-        inputs, edits = listed.rows[chosen], {}
+        inputs, edits = listed.rows.take(chosen), {}
         inputs["position"] = positions[order]
         for place in np.flatnonzero(partners != NO_PARTNER).tolist():
             before = built.inputs[partners[place]]
@@ -96,7 +96,6 @@ def _cut_segment(listed: Inputs, chosen: Indices, earlier: Earlier, max_inputs: 
     """Cut some inputs into units. Those whose items all lie in one earlier media file get units of their own."""
     seconds, homes, *links = _weigh(listed, chosen, earlier)
     groups = sharing_groups(len(chosen), *links)
-    del links
     order = np.argsort(homes, kind="stable").astype(np.int32)
     for members in np.split(order, 1 + np.flatnonzero(np.diff(homes[order]))) if len(chosen) else ():
         home = int(homes[members[0]])

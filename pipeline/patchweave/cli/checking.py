@@ -24,8 +24,9 @@ from patchweave.models.resolve import resolve_profile
 from patchweave.report.comparison import Comparison, compare
 from patchweave.report.words import counted, inert
 from patchweave.samples import Sample
-from patchweave.sources.discover import expand_sources, read_sources
+from patchweave.sources.discover import read_sources
 from patchweave.sources.listing import samples_of
+from patchweave.sources.patterns import expand_sources
 
 
 def check_command(

@@ -63,6 +63,11 @@ class ProcessExecutor:
     def check_paths(self, paths: tuple[str, ...]) -> None:
         """Children see what the driver sees."""
 
+    def finish(self) -> None:
+        """Close once the calls that were submitted have ended."""
+        self._threads.shutdown()
+        self.close()
+
     def close(self) -> None:
         if self._gpu:
             self._gpu.close()

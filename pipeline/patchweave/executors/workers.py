@@ -67,6 +67,7 @@ class Workers:
         self, settings: JobSettings, stall_seconds: float, preload: tuple[str, ...] = (), paths: tuple[str, ...] = ()
     ) -> None:
         self.name: str | None = None
+        self.wants_gpu = False  # whether any task will, which Ray must know when it starts
         self._settings, self._stall_seconds, self._preload, self._paths = settings, stall_seconds, preload, paths
         self._processes = ProcessExecutor(settings.workers or available_cores(), preload)
         self._executor: Executor = self._processes
@@ -88,16 +89,24 @@ class Workers:
         if self._settings.ray in (None, "off"):
             self._processes.warm_up(count)
 
-    def start(self, estimated_seconds: float, wants_gpu: bool = False) -> None:
+    def is_worth_ray(self, estimated_seconds: float) -> bool:
+        return estimated_seconds / self.count >= _RAY_WORTH_SECONDS
+
+    def start_if_chosen(self) -> None:
+        """Start the executor that the settings name. If they name none, child processes serve until `start`."""
+        if self._settings.ray:
+            self.start(0)
+
+    def start(self, estimated_seconds: float) -> None:
         """Choose the executor for a job of that much processor time. Only the first call has any effect."""
         if self.name:
             return
-        choice = self._settings.ray or ("off" if estimated_seconds / self.count < _RAY_WORTH_SECONDS else "local")
+        choice = self._settings.ray or ("local" if self.is_worth_ray(estimated_seconds) else "off")
         if choice == "off":
             self._processes.warm_up(math.ceil(min(estimated_seconds, self.count)))
         else:
-            self._processes.close()
-            self._executor = RayExecutor(choice, self.count, wants_gpu, self._preload)
+            self._processes.finish()
+            self._executor = RayExecutor(choice, self.count, self.wants_gpu, self._preload)
             self._executor.check_paths(self._paths)
         self.name = self._executor.name
         _log.info("running on %s with %d workers, for about %.0f s of work", self.name, self.count, estimated_seconds)

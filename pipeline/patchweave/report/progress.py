@@ -19,6 +19,7 @@ _LINE_SECONDS = 10
 def progress_bar() -> Iterator[OnProgress]:
     started = last_line = time.monotonic()
     bar: Any = None
+    is_terminal = sys.stderr.isatty()  # asked now, since a running bar puts its own stream in that place
 
     def show(progress: Progress) -> None:
         nonlocal started, last_line, bar
@@ -26,7 +27,7 @@ def progress_bar() -> Iterator[OnProgress]:
         if progress.done == 0:
             started = now
         words = _in_words(progress, now - started)
-        if not sys.stderr.isatty():
+        if not is_terminal:
             if now - last_line > _LINE_SECONDS:
                 last_line = now
                 print(words, file=sys.stderr, flush=True)

@@ -25,12 +25,12 @@ class _Stretch(NamedTuple):
 
 def read_arrow_table(file: Blob, locator: Locator) -> Iterator[Listing]:
     with open_arrow_file(file) as table:
-        groups, holds_files = table.groups, table.holds_files
+        groups = table.groups
 
     def listing() -> Listing:
         read = functools.partial(_read, file, locator, stretches)
         # Dictionary encoding can make a row all but weightless in the file, but not to read.
-        return Listing(read, size if holds_files else 0, text_bytes=max(0 if holds_files else size, 200 * rows))
+        return Listing(read, max(size, 200 * rows))
 
     stretches: list[_Stretch] = []
     rows_before = rows = size = 0

@@ -23,7 +23,7 @@ def in_batches(records: Iterable[Record], file: Blob, locator: Locator, used: Se
             size += len(record)
         if not batch:
             return
-        yield Listing(functools.partial(_read, batch, file, locator, used), text_bytes=size)
+        yield Listing(functools.partial(_read, batch, file, locator, used), size)
 
 
 def _read(batch: list[bytes], file: Blob, locator: Locator, used: Sequence[str]) -> Iterator[Sample]:

@@ -1,6 +1,5 @@
 """Goes through the user's sources, and gives each file, tar and table to its reader once."""
 
-import dataclasses
 import functools
 import os
 import uuid
@@ -27,7 +26,6 @@ from patchweave.sources.folder import (
 from patchweave.sources.layouts import companions_in, data_tables, is_metadata, metadata_in
 from patchweave.sources.listing import Found, Listing, changed, samples_of
 from patchweave.sources.names import is_tar, kind_of, table_suffix
-from patchweave.sources.patterns import expand_sources as expand_sources
 from patchweave.sources.tables import is_read_as_tar, read_file, refuse_unknown_format
 
 # The first of the sources is read here, where it takes less time than waiting for a worker.
@@ -149,8 +147,8 @@ class _Discovery:
         self._read_tables.add(container)
         finish = self._finisher(container, "tar" if is_read_as_tar(name, self._settings) else "table")
         for listing in read_file(folder.blob(name), self._settings):
-            self._bytes_left -= listing.size_bytes + listing.text_bytes
-            listing = changed(dataclasses.replace(listing, container=container), finish)
+            self._bytes_left -= listing.size_bytes
+            listing = changed(listing, finish)
             yield from listing.read() if self._bytes_left >= 0 else [listing]
 
     def _files(self, folder: Folder, names: list[str], root: str) -> Found:
@@ -172,7 +170,7 @@ class _Discovery:
         for start in range(0, len(pairs), _MOST_LISTED_FILES):
             some = pairs[start : start + _MOST_LISTED_FILES]
             read = functools.partial(read_pairs, folder.only(some), some, root, self._settings.sources)
-            listing = changed(Listing(read, container=folder.real_location), finish)
+            listing = changed(Listing(read), finish)
             yield from [listing] if self._files_left < 0 and len(some) >= _LEAST_LISTED_FILES else listing.read()
 
     def _not_yet_read(self, folder: Folder, names: list[str]) -> list[str]:

@@ -24,7 +24,7 @@ def read_json_lines(file: Blob, locator: Locator) -> Iterator[Listing]:
     if not is_seekable or file.size <= _RANGE_BYTES:
         return in_batches(_records(file, locator), file, locator)
     return (
-        Listing(functools.partial(_read_range, lines, locator, first_line), text_bytes=lines.size)
+        Listing(functools.partial(_read_range, lines, locator, first_line), lines.size)
         for lines, first_line in _ranges(file)
     )
 

@@ -11,9 +11,7 @@ from patchweave.samples import Sample
 @dataclasses.dataclass(frozen=True, slots=True)
 class Listing:
     read: Callable[[], Iterable[Sample]]  # picklable
-    size_bytes: int = 0  # of the media packed in it
-    container: str = ""
-    text_bytes: int = 0  # of its records, roughly
+    size_bytes: int = 0  # that it has to read, roughly
 
 
 Found = Iterator[Sample | Listing]

@@ -12,7 +12,7 @@ from patchweave.storage import files
 WILDCARD = re.compile(r"[*?[]")
 
 
-def expand_sources(sources: Sequence[str], must_exist: bool = True) -> list[str]:
+def expand_sources(sources: Sequence[str]) -> list[str]:
     """Return absolute locations and globs, with braces expanded. A name that exists is never taken for a pattern."""
     expanded: list[str] = []
     for source in map(files.absolute, sources):
@@ -22,7 +22,7 @@ def expand_sources(sources: Sequence[str], must_exist: bool = True) -> list[str]
             )
         except UnbalancedBracesError:
             expanded.append(source)
-    for name in expanded if must_exist else ():
+    for name in expanded:
         if not WILDCARD.search(name) and stat_source(name) is None:
             raise SourceError(f"{name} does not exist")
     if not expanded:

@@ -16,7 +16,8 @@ class Ids:
     """The hashes of the ids in use."""
 
     def __init__(self, taken: Hashes) -> None:
-        self._taken = np.sort(taken)
+        ranked = np.sort(taken)  # a stopped build's edit has the id of the input that it replaces
+        self._taken = np.delete(ranked, np.flatnonzero(ranked[1:] == ranked[:-1]))
 
     def claim(self, wanted: Hashes) -> tuple[Hashes, Indices]:
         """Give out ids in order. Return their hashes, and the number added to each, or 0 where it was free."""
@@ -25,20 +26,29 @@ class Ids:
         is_repeat = contains(self._taken, ranked)
         is_repeat[1:] |= ranked[1:] == ranked[:-1]
         self._add(ranked[~is_repeat])
+        bases, repeats = ranked[is_repeat], order[is_repeat]
+        seconds = repeat_hash(bases, 2)  # the hashes of `#3`, `#4` and so on follow each of these
+        steps = self._steps_to_free(seconds, np.arange(len(bases)) - np.searchsorted(bases, bases))
         given, numbers = wanted.copy(), np.zeros(len(wanted), np.int32)
-        previous, number = None, 0
-        for index, base in zip(order[is_repeat], map(int, ranked[is_repeat]), strict=True):
-            number = number + 1 if base == previous else 2
-            while self._has(repeat_hash(base, number)):
-                number += 1
-            given[index], numbers[index], previous = repeat_hash(base, number), number, base
-        self._add(np.sort(given[numbers > 0]))
+        given[repeats], numbers[repeats] = seconds + steps.astype(np.uint64), 2 + steps
+        self._add(np.sort(given[repeats]))
         return given, numbers
 
-    def _has(self, value: int) -> bool:
-        at = self._taken.searchsorted(np.uint64(value))
-        return bool(at < len(self._taken) and self._taken[at] == value)
+    def _steps_to_free(self, starts: Hashes, skipped: Indices) -> Indices:
+        """Return how far each start is from a hash that is free, after passing over `skipped` other free ones."""
+        first = np.searchsorted(self._taken, starts)
+        # A bisection for the number of taken hashes on the way, which grows by doubling since it is mostly small.
+        passed, stride = np.zeros_like(first), np.ones_like(first)
+        while stride.any():
+            count = passed + stride
+            is_inside = (stride > 0) & (first + count <= len(self._taken))
+            distance = self._taken.take(first + count - 1, mode="clip") - starts
+            is_passed = is_inside & (distance < (skipped + count).astype(np.uint64))
+            passed, stride = np.where(is_passed, count, passed), np.where(is_passed, 2 * stride, stride // 2)
+        return skipped + passed
 
     def _add(self, sorted_hashes: Hashes) -> None:
-        if len(sorted_hashes):
-            self._taken = np.insert(self._taken, np.searchsorted(self._taken, sorted_hashes), sorted_hashes)
+        if len(sorted_hashes):  # in place, since a copy would double the driver's largest array
+            self._taken.resize(len(self._taken) + len(sorted_hashes), refcheck=False)
+            self._taken[-len(sorted_hashes) :] = sorted_hashes
+            self._taken.sort(kind="stable")  # which merges two sorted runs in one pass

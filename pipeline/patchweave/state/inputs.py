@@ -97,14 +97,15 @@ def id_hash(sample_id: str) -> int:
     while (at := sample_id.rfind("#")) >= 0 and len(numbers) < 9 and (match := _REPEAT.match(sample_id, at)):
         sample_id = sample_id[:at]
         numbers.append(int(match[1]))
-    result = xxhash.xxh3_64_intdigest(sample_id.encode())
+    result: int = xxhash.xxh3_64_intdigest(sample_id.encode())
     for number in reversed(numbers):
         result = repeat_hash(result, number)
     return result
 
 
-def repeat_hash(base: int, number: int) -> int:
-    return (base * _ODD + number) % 2**64
+def repeat_hash(base: Any, number: int) -> Any:
+    """Return the hash of a numbered repeat, given an id's hash or an array of them."""
+    return (base * _ODD + number) & 0xFFFFFFFFFFFFFFFF
 
 
 def stamp_of(media: Media) -> int:

@@ -109,7 +109,7 @@ class Ledger:
         if receipt is None:
             self._open_numbers.remove(number)
             return
-        if len(np.unique(np.frombuffer(receipt.stored, STORED)["row"])) < receipt.shard.items:
+        if np.count_nonzero(np.bincount(np.frombuffer(receipt.stored, STORED)["row"])) < receipt.shard.items:
             self._partly_used.add(number)
         self._recording.append((self._recorders.submit(self._write_new, receipt), receipt.brief()))
         self._collect(at_most=2 * _RECORDERS)

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -56,15 +57,18 @@ def upgraded_receipt(root: str, shard: Shard, old: FirstReceipt) -> Receipt:
     rows["missing"] = [0xFFFFFFFF * bool(missing) for *_, missing in old.stamps]
     rows["flags"], rows["position"] = Flag.is_unplaced | Flag.has_sample, (shard.positions or (0,))[0]
     try:
-        _read_shard(root, shard, origins, rows)
+        stamps = _read_shard(root, shard, origins, rows)
     except DatasetError:  # a damaged shard is built again whole, or left whole
         rows["flags"] |= int(Flag.is_damaged)
-    stored = np.array([(loose_stamp(media), UNKNOWN, size_of(media), row) for row, media in origins.items()], STORED)
+        stamps = {(row, _loose_stamp(media)) for row, media in origins.items()}
+    stored = np.array([(stamp, UNKNOWN, size_of(origins[row]), row) for row, stamp in sorted(stamps)], STORED)
     ids = [key for key, *_ in old.stamps]
     return Receipt(shard, old.totals, 1, rows.tobytes(), stored.tobytes(), ids, pack_origins(origins))
 
 
-def _read_shard(root: str, shard: Shard, origins: dict[int, Media], rows: Rows) -> None:
+def _read_shard(root: str, shard: Shard, origins: dict[int, Media], rows: Rows) -> set[tuple[int, int]]:
+    """Fill in `rows` from a shard's tables. Return each media row with the stamps by which its inputs know it."""
+    stamps: set[tuple[int, int]] = set()
     with checked_copy(root, shard.files["budget"]) as path, checked_copy(root, shard.files["samples"]) as samples_path:
         budget, samples = read_budget_table(path), SampleTable(samples_path)
     parts = budget["parts"].to_pylist()
@@ -73,19 +77,37 @@ def _read_shard(root: str, shard: Shard, origins: dict[int, Media], rows: Rows) 
     rows["lost"] = budget["lost_items"].to_pylist()
     for row, start, count in zip(rows, starts.tolist(), parts, strict=True):
         columns = [samples.columns(index) for index in range(start, start + count)]
-        row["stamp"] = _loose_stamp_of_all([origins[item] for one in columns for item in one["item_rows"].tolist()])
+        item_rows = [item for one in columns for item in one["item_rows"].tolist()]
+        items = [origins[item] for item in item_rows]
+        row["stamp"] = _loose_stamp_of_all(items)
+        stamps.update(zip(item_rows, item_stamps(int(row["text"]), items), strict=True))
         has_text = any((one["loss_mask"] & (one["token_types"] == TokenType.text)).any() for one in columns)
         row["flags"] = Flag.is_unplaced | Flag.has_sample * bool(count) | Flag.has_text * has_text
+    return stamps
 
 
-def loose_stamp(media: Media) -> int:
+def item_stamps(fingerprint: int, items: Sequence[Media]) -> list[int]:
+    """Return what identifies each item of an input, both in the sources and in a shard of release 0.1.
+
+    Bytes in a record are known by the record's fingerprint, which covers them, and their turn among its items of that
+    size. The number of those is part of the stamp, so that one never takes the place of another that was not stored.
+    """
+    sizes = list(map(size_of, items))
+    totals, turns = Counter(sizes), defaultdict[int, Iterator[int]](itertools.count)
+    return [
+        _loose_stamp(media) or hash_of(fingerprint, size, next(turns[size]), totals[size])
+        for media, size in zip(items, sizes, strict=True)
+    ]
+
+
+def _loose_stamp(media: Media) -> int:
     """Hash the name, size and time of an item's files, wherever they are. Bytes in a record have no such stamp."""
     places = [(os.path.basename(b.location), b.size, b.modified_ns, b.offset, b.inner) for b in media.blobs]
     return hash_of(places) if all(blob.location for blob in media.blobs) else UNKNOWN
 
 
 def _loose_stamp_of_all(items: Sequence[Media]) -> int:
-    return hash_of(*dict.fromkeys(map(loose_stamp, items))) if items and all(map(loose_stamp, items)) else UNKNOWN
+    return hash_of(*dict.fromkeys(map(_loose_stamp, items))) if items and all(map(_loose_stamp, items)) else UNKNOWN
 
 
 def trace_of(sample: Sample) -> tuple[int, int]:

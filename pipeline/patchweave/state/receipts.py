@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,12 +86,12 @@ def lost_state(root: str, what: str) -> DatasetError:
 def pack_origins(origins: Mapping[int, Media]) -> bytes:
     """Encode where the bytes of each media row came from, for the report. Only this JSON takes any file name."""
     bare = {row: replace(m, blobs=tuple(replace(b, data=None) for b in m.blobs)) for row, m in origins.items()}
-    return json.dumps(msgspec.to_builtins(bare)).encode()
+    return zlib.compress(json.dumps(msgspec.to_builtins(bare)).encode(), level=1)  # the paths are much alike
 
 
 def origins_of(receipt: Receipt | FirstReceipt) -> dict[int, Media]:
     if isinstance(receipt, Receipt):
-        return msgspec.convert(json.loads(receipt.origins), dict[int, Media], str_keys=True)
+        return msgspec.convert(json.loads(zlib.decompress(receipt.origins)), dict[int, Media], str_keys=True)
     return {
         row: Media(kind, name, msgspec.convert([blob[:6] for blob in blobs], tuple[Blob, ...]), *span)
         for row, (_, kind, name, blobs, *span) in enumerate(receipt.origins)

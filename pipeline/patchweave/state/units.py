@@ -12,7 +12,6 @@ Seconds = NDArray[np.floating]
 _LEAST_SECONDS, _MOST_SECONDS = 0.1, 3.0
 _UNITS_AHEAD = 12  # a unit is this share of what is left, so units shrink and all workers end together
 _GROUP_SECONDS, _GROUP_INPUTS = 30, 4096  # past these, inputs that share media are parted after all
-_WINDOW_INPUTS = 2**18
 _MOST_THREADS = 8
 
 
@@ -22,7 +21,6 @@ def first_uses(stamps: Hashes) -> Indices:
     stamps = stamps[order]
     starts = np.arange(len(order), dtype=np.int32)
     starts[1:] *= stamps[1:] != stamps[:-1]
-    del stamps
     firsts = np.empty_like(order)
     firsts[order] = order[np.maximum.accumulate(starts, out=starts)]
     return firsts
@@ -33,13 +31,23 @@ def sharing_groups(count: int, owners: Indices, first_owners: Indices) -> Indice
 
     `owners` is the input of each item, and `first_owners` the first input that uses the same item.
     """
-    labels = np.arange(count, dtype=np.int32)
-    while (apart := labels[owners] != labels[first_owners]).any():
-        ends = labels[owners[apart]], labels[first_owners[apart]]
-        np.minimum.at(labels, np.maximum(*ends), np.minimum(*ends))
-        while not np.array_equal(roots := labels[labels], labels):
-            labels = roots
-    return labels
+    parents = np.arange(count, dtype=np.int32)
+    join_groups(parents, owners, first_owners)
+    return roots_of(parents, np.arange(count))
+
+
+def join_groups(parents: Indices, left: Indices, right: Indices) -> None:
+    """Put each input on the left in one group with the one on the right. `parents` leads each to its group's first."""
+    while (apart := left != right).any():
+        left, right = np.split(roots_of(parents, np.concatenate([left[apart], right[apart]])), 2)
+        np.minimum.at(parents, np.maximum(left, right), np.minimum(left, right))
+
+
+def roots_of(parents: Indices, inputs: Indices) -> Indices:
+    """Return the first of each input's group, and shorten the way there."""
+    while not np.array_equal(above := parents[parents[inputs]], parents[inputs]):
+        parents[inputs] = above
+    return above
 
 
 def cut_units(seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool) -> Iterator[Indices]:
@@ -48,16 +56,6 @@ def cut_units(seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool)
     If nothing follows these inputs, units shrink towards the end.
     """
     order = np.argsort(groups, kind="stable").astype(np.int32)
-    # A window at a time, which bounds the memory for millions of inputs.
-    ranked, marks = groups[order], np.arange(_WINDOW_INPUTS, len(order), _WINDOW_INPUTS)
-    windows = np.split(order, np.maximum(np.searchsorted(ranked, ranked[marks]), marks - _GROUP_INPUTS))
-    for window in windows:
-        yield from _cut_in_order(window, seconds, groups, max_inputs, is_last and window is windows[-1])
-
-
-def _cut_in_order(
-    order: Indices, seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool
-) -> Iterator[Indices]:
     edges = _group_edges(seconds[order], groups[order])
     done = np.zeros(len(edges))
     np.cumsum(np.add.reduceat(seconds[order], edges[:-1]), dtype=np.float64, out=done[1:])
