@@ -9,7 +9,7 @@ from pathlib import Path
 
 import patchweave
 from patchweave.cli.building import print_build
-from patchweave.cli.demo import draw_media
+from patchweave.cli.demo_media import draw_media
 from patchweave.storage import files
 
 root = sys.argv[1]

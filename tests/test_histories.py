@@ -17,11 +17,13 @@ from PIL import Image
 
 import patchweave
 from patchweave.config.settings import JobSettings, SourceSettings
+from patchweave.plan.groups import first_uses, linked_groups
 from patchweave.samples import Blob, Media, Sample, Text
 from patchweave.state.decide import NO_PARTNER, Action, decide, note_whereabouts, spare_damaged_shards
+from patchweave.state.describe import describe
 from patchweave.state.ids import Ids
-from patchweave.state.inputs import INPUT, Flag, describe, id_hash, over_items, source_hash
-from patchweave.state.units import cut_units, first_uses, sharing_groups
+from patchweave.state.inputs import INPUT, Flag, id_hash, over_items, source_hash
+from patchweave.state.units import cut_units
 from support import SMALL_FLAGS, run, started
 
 
@@ -290,7 +292,7 @@ def test_units_hold_every_input_once_and_never_part_a_shared_item():
         owners = np.sort(draws.integers(0, count, count))
         stamps = draws.integers(0, 2 * count, count).astype(np.uint64)
         seconds = draws.choice([0.001, 0.05, 0.4], count)
-        units = list(cut_units(seconds, sharing_groups(count, owners, owners[first_uses(stamps)]), 4, is_last=True))
+        units = list(cut_units(seconds, linked_groups(count, owners, owners[first_uses(stamps)]), 4, is_last=True))
         unit_of = {int(row): number for number, unit in enumerate(units) for row in unit}
         assert sorted(np.concatenate(units).tolist()) == list(range(count))
         assert all(len({unit_of[owner] for owner in owners[stamps == stamp]}) == 1 for stamp in stamps)

@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import ExifTags, Image
 
 import patchweave
-from support import ROOT, flat, need, noise, started, video, write_lines
+from support import ROOT, flat, need, noise, noise_image, started, video, write_lines
 
 RELEASE = "2d62bb4"
 STORES = {
@@ -113,6 +114,18 @@ def test_media_inside_records_is_not_decoded_again(release, tmp_path):
     summary = patchweave.build(sources, out, **settings)
     assert (summary.samples, summary.decoded_items, summary.vanished) == (8, 1, 0)
     assert_holds(out, arrays, ["added|0"])
+
+
+def test_reuse_leaves_behind_the_metadata_that_the_release_stored(release, tmp_path):
+    sources, settings = make_sources(tmp_path / "in"), STORES["encoded"]
+    exif = Image.Exif()
+    exif[ExifTags.Base.Artist] = "the owner's name"
+    noise_image((80, 60)).save(tmp_path / "in/photos/signed.jpg", exif=exif)
+    arrays = build_with_release(release, sources, tmp_path / "old", settings)
+    assert patchweave.build(sources, tmp_path / "new", reuse=tmp_path / "old", **settings).decoded_items == 1
+    assert_holds(tmp_path / "new", arrays)
+    for name, has_name in (("old", True), ("new", False)):
+        assert any(b"the owner's name" in path.read_bytes() for path in tmp_path.glob(f"{name}/media/*")) == has_name
 
 
 def test_moved_sources_and_a_removed_row_are_told_apart(release, tmp_path):

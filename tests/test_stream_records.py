@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+import patchweave
 from patchweave.config.parsing import parse_settings
 from patchweave.errors import UsageError
 from patchweave.sources.streams import read_record, read_stdin, read_stream
@@ -87,7 +88,7 @@ def test_a_datasets_own_functions_are_applied():
     for records in (mapped, table.with_transform(lambda rows: rows | {"completion": ["A"]})):
         assert list(map(line_of, read_stream(records, DEFAULTS))) == ["user: Q | assistant!: A"]
     with pytest.raises(UsageError, match="one split"):
-        read_stream(datasets.DatasetDict(train=table), DEFAULTS)
+        patchweave.count(datasets.DatasetDict(train=table))
 
 
 def test_a_bad_record_costs_only_itself():

@@ -6,8 +6,8 @@ import numpy as np
 
 from patchweave.build.listed import Columns, Inputs
 from patchweave.build.spool import Buckets, Spool
+from patchweave.plan.groups import first_uses, join_groups, roots_of
 from patchweave.state.inputs import ABSENT, Hashes, Indices
-from patchweave.state.units import first_uses, join_groups, roots_of
 
 SEGMENT_INPUTS = 2**17
 _KEY_BUCKETS = 64

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from patchweave import watchdog
 from patchweave.build.feed import Feed
+from patchweave.build.findings import Findings
 from patchweave.build.listed import Inputs, spooled
-from patchweave.build.listing import Findings
 from patchweave.build.naming import Naming
 from patchweave.build.planning import Tokeniser, prepare, prober
 from patchweave.build.progress import OnProgress, Progress

@@ -11,10 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from patchweave.build.feed import Feed
+from patchweave.build.findings import Findings
 from patchweave.build.identify import identify
 from patchweave.build.job import BuildJob, build_job
 from patchweave.build.listed import Inputs
-from patchweave.build.listing import Batch, Findings
+from patchweave.build.listing import Batch
 from patchweave.build.progress import OnProgress, Progress
 from patchweave.build.scheduling import Schedule
 from patchweave.build.summary import BuildSummary, summarise
@@ -25,6 +26,7 @@ from patchweave.errors import UsageError
 from patchweave.executors.tasks import Task
 from patchweave.executors.workers import Workers
 from patchweave.shards import manifest as layout
+from patchweave.shards.integrity import DamagedFile
 from patchweave.state import output
 from patchweave.state.decide import NO_PARTNER, Action, Decision, decide, note_whereabouts, spare_damaged_shards
 from patchweave.state.earlier import Shelf, reused_shelf
@@ -57,7 +59,7 @@ def building(
         with contextlib.closing(Ledger(root, held, before, job.description, job.files)) as ledger:
             try:
                 summary = _Build(job, feed, ledger, reused, workers, on_progress).run(is_watching)
-            except layout.DamagedFile as error:
+            except DamagedFile as error:
                 if error.root == root:
                     ledger.report_damaged_file(error.path)
                 raise

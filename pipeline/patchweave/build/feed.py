@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from patchweave.build.listing import Batch, Findings, batch_of, file_batches, stream_batches
+from patchweave.build.arrivals import stream_batches
+from patchweave.build.findings import Findings
+from patchweave.build.listing import Batch, batch_of, file_batches
 from patchweave.config.settings import Settings
 from patchweave.executors.workers import Workers
 from patchweave.sources.discover import read_sources

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from patchweave.build.identify import hash_item
 from patchweave.samples import Media
-from patchweave.shards.manifest import ShardFile, checked_copy, sized_copy
+from patchweave.shards.integrity import checked_copy, sized_copy
+from patchweave.shards.manifest import ShardFile
 from patchweave.shards.reader import MediaTable
 from patchweave.shards.writer import MediaWriter
 from patchweave.state.earlier import Holding, MediaFile
@@ -25,9 +26,9 @@ Loan = tuple[MediaFile, int]  # a row of an earlier media file
 class UnitItems:
     """Numbers a unit's items as they come. Their rows are known only at the end, from `rows`."""
 
-    def __init__(self, writer: MediaWriter, store: Store, earlier: Sequence[Holding]) -> None:
+    def __init__(self, root: str, writer: MediaWriter, store: Store, earlier: Sequence[Holding]) -> None:
         self.media: list[Media] = []
-        self._writer, self._store, self._earlier = writer, store, earlier
+        self._root, self._writer, self._store, self._earlier = root, writer, store, earlier
         self._numbers: dict[tuple[int, ItemRecord], int] = {}
         self._places: list[int | Loan] = []
         self._contents: dict[int, int] = {}
@@ -56,13 +57,13 @@ class UnitItems:
             {place for place in self._places if not isinstance(place, int)}, key=lambda p: (p[0].file.path, p)
         )
 
-    def whole_loan(self, root: str) -> tuple[ShardFile, int] | None:
+    def whole_loan(self) -> tuple[ShardFile, int] | None:
         """Return the earlier file that holds all of the unit's items, and its length, if the shard can name it."""
         lenders = {lender for lender, _ in self.loans}
         if self._writer.rows or len(lenders) != 1:
             return None
         (lender,) = lenders
-        file = lender.file if lender.root == root else _linked(lender, root)
+        file = lender.file if lender.root == self._root else _linked(lender, self._root)
         return (file, len(self._tables[lender])) if file else None
 
     def rows(self, is_whole_loan: bool) -> Indices:
@@ -87,6 +88,8 @@ class UnitItems:
                         self._tables[lender] = MediaTable(path, self._store)
                 records = {row: self._tables[lender].record(row) for row in rows[content]}
                 alike = [row for row, found in records.items() if replace(found, source=record.source) == record]
+                if root != self._root:
+                    alike = [row for row in alike if self._store.may_pass_on(record, self._tables[lender].payload(row))]
                 if alike:  # of two files with the same bytes, each takes its own row
                     return lender, next((row for row in alike if records[row] == record), alike[0])
         return None

@@ -11,11 +11,12 @@ from patchweave.build.listed import Inputs
 from patchweave.build.naming import Naming
 from patchweave.build.unit import Edit, Unit
 from patchweave.config.settings import Settings
+from patchweave.plan.groups import first_uses, indices_by_value, linked_groups
 from patchweave.state.decide import NO_PARTNER, Action, Decision
 from patchweave.state.earlier import NOWHERE, Earlier, Shelf, shelf_of
 from patchweave.state.inputs import ABSENT, UNKNOWN, Flag, Indices, Mask, has
 from patchweave.state.ledger import Ledger
-from patchweave.state.units import Seconds, cut_units, first_uses, sharing_groups
+from patchweave.state.units import Seconds, cut_units
 
 _BORROWING_SHARE = 0.03  # of the time that decoding an item would take
 
@@ -95,16 +96,15 @@ def _earlier(listed: Inputs, decision: Decision, ledger: Ledger, reused: Sequenc
 def _cut_segment(listed: Inputs, chosen: Indices, earlier: Earlier, max_inputs: int, is_last: bool) -> Iterator[Cut]:
     """Cut some inputs into units. Those whose items all lie in one earlier media file get units of their own."""
     seconds, homes, *links = _weigh(listed, chosen, earlier)
-    groups = sharing_groups(len(chosen), *links)
-    order = np.argsort(homes, kind="stable").astype(np.int32)
-    for members in np.split(order, 1 + np.flatnonzero(np.diff(homes[order]))) if len(chosen) else ():
+    groups = linked_groups(len(chosen), *links)
+    for members in indices_by_value(homes):
         home = int(homes[members[0]])
         for unit in cut_units(seconds[members], groups[members], max_inputs, is_last and home == NOWHERE):
             yield Cut(chosen[members[unit]], float(seconds[members[unit]].sum()), home)
 
 
 def _weigh(listed: Inputs, chosen: Indices, earlier: Earlier) -> tuple[Seconds, Indices, Indices, Indices]:
-    """Return each input's work and the earlier file that has all its items, then what `sharing_groups` takes."""
+    """Return each input's work and the earlier file that has all its items, then the inputs that share an item."""
     indices, owners = listed.items_of(chosen)
     is_found = listed.items["content"][indices] != ABSENT
     indices, owners = indices[is_found], owners[is_found]

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from patchweave.errors import StorageError
+from patchweave.plan.groups import indices_by_value
 from patchweave.state.inputs import Indices, Rows
 
 SPAN = np.dtype([("start", "<i8"), ("size", "<i4")])
@@ -61,8 +62,7 @@ class Buckets(Generic[T]):
 
     def deal(self, numbers: Indices, value_of: Callable[[Indices], T]) -> None:
         """Give each bucket in `numbers` the value made of the indices at which it stands there."""
-        order = np.argsort(numbers, kind="stable")
-        for indices in np.split(order, 1 + np.flatnonzero(np.diff(numbers[order]))) if len(order) else ():
+        for indices in indices_by_value(numbers):
             self.put(int(numbers[indices[0]]), value_of(indices))
 
     def __iter__(self) -> Iterator[list[T]]:

@@ -76,7 +76,7 @@ def build_unit(job: BuildJob, unit: Unit) -> UnitResult:
     declined, contents = {}, []
     with new_file(job.root) as file:
         writer = MediaWriter(file, tools.store)
-        items = UnitItems(writer, job.store, unit.earlier)
+        items = UnitItems(job.root, writer, job.store, unit.earlier)
         for group in _groups(unit):
             samples = {}
             for place, listed in group.items():
@@ -90,7 +90,7 @@ def build_unit(job: BuildJob, unit: Unit) -> UnitResult:
                 contents += [items.content(media) if result.parts else UNKNOWN for media in media_of(samples[place])]
         if not built:
             return UnitResult(None, declined, 0)
-        decoded, whole = writer.rows, items.whole_loan(job.root)
+        decoded, whole = writer.rows, items.whole_loan()
         rows, waits = items.rows(bool(whole)), job.store.has_encoder and not whole
         if not (whole or waits):
             copy_loans(items.loans, job.store, writer)

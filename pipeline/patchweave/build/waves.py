@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from patchweave.build.backlog import Backlog
+from patchweave.build.findings import Findings
 from patchweave.build.listed import Inputs, spooled
-from patchweave.build.listing import Batch, Findings
+from patchweave.build.listing import Batch
 from patchweave.build.spool import Spool
 from patchweave.state.inputs import Mask, Rows
 

@@ -29,7 +29,7 @@ def print_build(summary: "BuildSummary", as_json: bool) -> None:
     if as_json:
         print_json(summary)
         return
-    from patchweave.report.terminal import print_summary
+    from patchweave.report.summary import print_summary
 
     print_summary(
         summary, f"Built {counted(summary.samples, 'sample')} into {summary.output} in {in_time(summary.seconds)}"

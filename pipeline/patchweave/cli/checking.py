@@ -1,4 +1,4 @@
-"""`patchweave check` and `patchweave models`"""
+"""`patchweave check`"""
 
 import random
 import sys
@@ -12,14 +12,13 @@ import click
 from msgspec.structs import replace
 
 from patchweave.build.job import BuildJob, build_job
+from patchweave.build.paths import with_absolute_paths
 from patchweave.build.sample import Tools
 from patchweave.cli.flags import print_json
-from patchweave.config.parsing import gather_settings
+from patchweave.config.parsing import gather_one
 from patchweave.config.settings import Settings
 from patchweave.errors import PatchweaveError, UsageError
 from patchweave.models import hub
-from patchweave.models.catalogue import OTHER_CHECKPOINTS, PROFILES
-from patchweave.models.families import FAMILIES
 from patchweave.models.resolve import resolve_profile
 from patchweave.report.comparison import Comparison, compare
 from patchweave.report.words import counted, inert
@@ -32,7 +31,7 @@ from patchweave.sources.patterns import expand_sources
 def check_command(
     sources: Sequence[str], samples: int, config: str | None, as_json: bool, flags: dict[str, Any]
 ) -> None:
-    (settings,) = gather_settings(config, flags)
+    settings = with_absolute_paths(gather_one(config, flags))
     if not resolve_profile(settings.dataset).checkpoint:
         raise UsageError("check needs --model CHECKPOINT: the folder or hub name of a whole vision-language model")
     # What the processor has no word for is left out: overflow, another layout, and features.
@@ -50,27 +49,6 @@ def check_command(
         counts = f"{verdicts['same']} the same, {verdicts['differs']} different, {verdicts['skipped']} skipped"
         click.echo(f"{counted(len(results), 'sample')} against {type(processor).__name__}: {counts}")
     sys.exit(1 if verdicts["differs"] or not verdicts["same"] else 0)
-
-
-def models_command(as_json: bool) -> None:
-    profiles = [{"name": p.name, "context": p.context, "builds": p.builds} for p in PROFILES.values()]
-    families = [
-        {"family": f.title, "model_types": f.model_types, "profile": name, "video": f.video_processor is not None}
-        for name, f in FAMILIES.items()
-    ]
-    others = {name: [kind for kind in kinds if kind.islower()] for name, kinds in OTHER_CHECKPOINTS.items()}
-    if as_json:
-        print_json({"families": families, "other_checkpoints": others, "profiles": profiles})
-        return
-    click.echo("Checkpoints, for --model FOLDER or --model HUB/NAME[@REVISION], by model_type:")
-    for family in FAMILIES.values():
-        media = "images, video" if family.video_processor else "images"
-        click.echo(f"  {family.title:<19} {media:<14} {', '.join(family.model_types)}")
-    for name, kinds in others.items():
-        click.echo(f"  {'as ' + name:<34} {', '.join(kinds)}")
-    click.echo("\nProfiles, for --model NAME, with their windows:")
-    for profile in PROFILES.values():
-        click.echo(f"  {profile.name:<19} {profile.context:>9,}{'' if profile.builds else '  only counts'}")
 
 
 def _draw(sources: Sequence[str], settings: Settings, count: int) -> list[Sample]:

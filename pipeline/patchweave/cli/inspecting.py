@@ -1,17 +1,14 @@
-"""`patchweave show` and `patchweave verify`"""
+"""`patchweave show`"""
 
-import sys
-
-import click
 import pyarrow.compute as pc
 
-from patchweave import api
 from patchweave.build.summary import summarise
 from patchweave.cli.flags import print_json
 from patchweave.errors import PatchweaveError
 from patchweave.loading.dataset import Dataset, StoredSample
-from patchweave.report.terminal import print_sample, print_summary, vanished_notice
-from patchweave.report.words import counted, inert
+from patchweave.report.sample import print_sample
+from patchweave.report.summary import print_summary
+from patchweave.report.words import counted
 from patchweave.samples import printable
 from patchweave.shards.schema import POSITION_COLUMNS, item_cells
 
@@ -47,17 +44,3 @@ def _find(dataset: Dataset, sample_id: str) -> StoredSample:
         return dataset[int(sample_id)]
     hint = f"; its first is {dataset[0].id!r}" if len(dataset) else ""
     raise PatchweaveError(f"the dataset has no sample {sample_id!r}{hint}")
-
-
-def verify_command(location: str, as_json: bool) -> None:
-    result = api.verify(location)
-    lines = list(result.problems)
-    if result.damaged_shards:
-        lines.append(f"Run the same build again to redo {counted(len(result.damaged_shards), 'damaged shard')}.")
-    if not result.problems:
-        size = f"{counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}"
-        lines.append(f"{location} is complete and consistent: {size}")
-    if result.vanished:
-        lines.append(vanished_notice(result.vanished))
-    print_json(result) if as_json else click.echo("\n".join(map(inert, lines)))
-    sys.exit(1 if result.problems else 0)

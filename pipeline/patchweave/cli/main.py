@@ -90,7 +90,7 @@ def check(sources: tuple[str, ...], samples: int, config: str | None, as_json: b
 @flags.as_json
 def models(as_json: bool) -> None:
     """List the checkpoint families and the profiles."""
-    from patchweave.cli.checking import models_command
+    from patchweave.cli.models import models_command
 
     models_command(as_json)
 
@@ -111,7 +111,7 @@ def show(dataset: str, sample_id: str | None, as_json: bool) -> None:
 @flags.as_json
 def verify(dataset: str, as_json: bool) -> None:
     """Exit 0 only if a dataset is complete and consistent."""
-    from patchweave.cli.inspecting import verify_command
+    from patchweave.cli.verifying import verify_command
 
     verify_command(dataset, as_json)
 

@@ -34,6 +34,13 @@ def patchify(frames: Sequence[Pixels], patching: Patching, order: PatchOrder) ->
     return patches.reshape(rows * columns, -1)
 
 
+def patchify_item(frames: Sequence[Sequence[Pixels]], patching: Patching) -> Bytes:
+    """Cut the views of all frames into patches, step by step and view by view."""
+    steps = (frames[first : first + patching.temporal] for first in range(0, len(frames), patching.temporal))
+    views = (view for step in steps for view in zip(*step, strict=True))
+    return np.concatenate([patchify(view, patching, patching.order) for view in views])
+
+
 def repeat_in_time(patches: Bytes, patching: Patching) -> Bytes:
     """Make the patches of a whole time step from those of its one frame."""
     planes = patches.reshape(len(patches), 3 if patching.order == "channels-first" else 1, 1, -1)

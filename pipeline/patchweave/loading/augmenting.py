@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave.embed.patches import patchify
+from patchweave.embed.patches import patchify_item
 from patchweave.errors import UsageError
 from patchweave.loading.items import StoredItem, Transform
 from patchweave.loading.tiles import scales_of, stitch
@@ -22,10 +22,7 @@ class AugmentedItem(StoredItem):
 
     @property
     def tokens(self) -> NDArray[Any]:
-        patching = self.store.patching
-        firsts = range(0, len(self.frame_seconds), patching.temporal)
-        steps = (list(view[first : first + patching.temporal]) for first in firsts for view in self.augmented)
-        return np.concatenate([patchify(frames, patching, patching.order) for frames in steps])
+        return patchify_item(list(zip(*self.augmented, strict=True)), self.store.patching)
 
 
 def augment(item: StoredItem, transform: Transform, entropy: Sequence[int]) -> AugmentedItem:

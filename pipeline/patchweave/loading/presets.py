@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from patchweave.errors import UsageError
 from patchweave.loading.batches import NO_LOSS, Batch
 from patchweave.models.families import FAMILIES
-from patchweave.models.family import Family, Visual, write_pictures
+from patchweave.models.family import Family
+from patchweave.models.pixels import Visual, write_pictures
 from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import dense_mask
 from patchweave.shards.description import Description

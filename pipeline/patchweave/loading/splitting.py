@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchweave.plan.facts import Integers
+from patchweave.plan.groups import Indices, linked_groups
 
 Keys = NDArray[np.uint64]
 
@@ -55,20 +56,13 @@ def _draw(keys: Keys, share: float, salt: int) -> NDArray[np.uint8]:
     return np.where(bits >> np.uint64(11) < share * 2**53, np.uint8(HELD), np.uint8(TRAIN))
 
 
-def _groups(owners: Integers, items: Integers, shard_starts: Integers) -> Integers:
+def _groups(owners: Integers, items: Integers, shard_starts: Integers) -> Indices:
     """For each input, the first input of its shard that a chain of shared items leads to."""
     count = int(shard_starts[-1])
     sorted_items, holders = np.divmod(np.sort(items * count + owners), count)
     shards = np.repeat(np.arange(len(shard_starts) - 1), np.diff(shard_starts))[holders]
     is_link = (np.diff(sorted_items) == 0) & (np.diff(shards) == 0)
-    left, right, groups = holders[:-1][is_link], holders[1:][is_link], np.arange(count)
-    while len(left):
-        np.minimum.at(groups, np.maximum(left, right), np.minimum(left, right))
-        while not np.array_equal(groups, further := groups[groups]):
-            groups = further
-        left, right = groups[left], groups[right]
-        left, right = left[left != right], right[left != right]
-    return groups
+    return linked_groups(count, holders[:-1][is_link], holders[1:][is_link])
 
 
 def _settle_one_by_one(

@@ -17,13 +17,12 @@ from msgspec.structs import asdict, astuple
 
 from patchweave.errors import UsageError
 from patchweave.plan.budget import BudgetRow
-from patchweave.shards.schema import BUDGET, budget_table
+from patchweave.shards.schema import BUDGET, budget_column, budget_table
 from patchweave.storage import files
 
 # A spreadsheet runs a cell that starts like this. Quotes already there get one more, so that reading can undo it.
 _FORMULA = re.compile(r"'*[\s]*[=+\-@]|'*[\t\r]")
 _BATCH_ROWS = 2**16
-_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(BudgetRow) if not field.required}
 
 
 def budget_format(location: str) -> str:
@@ -54,13 +53,6 @@ def _defused(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def _column(batch: Any, field: Any) -> Any:
-    """One of the budget's columns, or its default where the file is older than that column."""
-    if field.name in _DEFAULTS and (field.name not in batch.schema.names or batch[field.name].null_count == len(batch)):
-        return pa.repeat(pa.scalar(_DEFAULTS[field.name], field.type), len(batch))
-    return batch[field.name].cast(field.type)
-
-
 def read_budget(location: str) -> Iterator[Any]:
     """Read a budget file as record batches with the budget's columns."""
     suffix = budget_format(location)
@@ -74,7 +66,7 @@ def read_budget(location: str) -> Iterator[Any]:
                 parsing = arrow_csv.ParseOptions(newlines_in_values=True)
                 batches = arrow_csv.open_csv(path, None, parsing, arrow_csv.ConvertOptions(column_types=BUDGET))
             for batch in batches:
-                columns = [_column(batch, field) for field in BUDGET]
+                columns = [budget_column(batch, name) for name in BUDGET.names]
                 if any(column.null_count for column in columns):
                     raise UsageError(f"{location} is not a budget from `patchweave count`: it has empty cells")
                 if suffix == ".csv":

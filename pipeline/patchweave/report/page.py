@@ -63,9 +63,7 @@ def write_page(source: Location, output: Location, ids: Sequence[str], samples: 
         .render(
             title=os.path.basename(location),
             dataset=dataset,
-            size_bytes=sum(f.size for s in dataset.manifest.shards for f in s.files.values())
-            if dataset is not None
-            else 0,
+            size_bytes=0 if dataset is None else dataset.manifest.size_bytes,
             models=models,
             charts=charts,
             samples=[]

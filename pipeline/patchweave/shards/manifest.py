@@ -1,9 +1,6 @@
 """dataset.json, the one file that says which shards make up a dataset. docs/format.md is the specification."""
 
-import contextlib
-import json
 import re
-from collections.abc import Iterator, Sequence
 
 import msgspec
 import xxhash
@@ -22,7 +19,6 @@ TABLES = ("samples", "media", "budget")
 RETIRED = "state/retired"
 SETTINGS = "state/settings.json"
 FIRST_UNFINISHED = "state/unfinished"  # how release 0.1 marked a running build
-DAMAGED = "state/damaged.json"  # shard numbers, from verify to the next build
 
 _SHARD_PATH = re.compile(r"\w+/[\w-]+\.\w+")
 
@@ -68,17 +64,6 @@ class Manifest(Description, frozen=True, kw_only=True):
     @property
     def size_bytes(self) -> int:
         return sum(file.size for file in {file for shard in self.shards for file in shard.files.values()})
-
-
-class DamagedFile(DatasetError):
-    """A file of a shard is not what dataset.json says."""
-
-    def __init__(self, root: str, path: str, what: str) -> None:
-        super().__init__(root, path, what)
-        self.root, self.path, self.finding = root, path, f"{path} is {what}"
-
-    def __str__(self) -> str:
-        return f"{self.root}/{self.finding}. Build that dataset again to make it anew from its sources."
 
 
 def shard_name(number: int, revision: int) -> str:
@@ -127,30 +112,3 @@ def parse_manifest(root: str, data: bytes) -> Manifest:
     if not all(re.fullmatch(r"\w[\w.-]*", name) for name in manifest.file_hashes):
         raise DatasetError(f"{root}/{MANIFEST} names a file outside the dataset")
     return manifest
-
-
-@contextlib.contextmanager
-def sized_copy(root: str, file: ShardFile) -> Iterator[str]:
-    """Yield a local path of a shard's file, which has at least the right size."""
-    entry = files.stat(f"{root}/{file.path}")
-    if entry is None or entry.size != file.size:
-        raise DamagedFile(root, file.path, "damaged: its size is not the recorded one" if entry else "missing")
-    with files.local_copy(f"{root}/{file.path}") as path:
-        yield path
-
-
-@contextlib.contextmanager
-def checked_copy(root: str, file: ShardFile) -> Iterator[str]:
-    """Yield a local path of a shard's file, once its bytes have been checked against their hash."""
-    with sized_copy(root, file) as path:
-        if not file.matches(path):
-            raise DamagedFile(root, file.path, "damaged: its hash is not the recorded one")
-        yield path
-
-
-def report_damage(root: str, numbers: Sequence[int]) -> None:
-    """Leave the numbers of damaged shards in the state, for the next build to check again."""
-    if numbers:
-        files.write_bytes(root, DAMAGED, json.dumps(numbers).encode())
-    else:
-        files.remove(f"{root}/{DAMAGED}")

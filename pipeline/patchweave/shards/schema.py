@@ -50,6 +50,7 @@ SAMPLES = pa.schema(
 _KEPT_PREFIX = "meta."
 
 _BUDGET_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_BUDGET_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(BudgetRow) if not field.required}
 BUDGET = pa.schema({name: _BUDGET_TYPES.get(kind, pa.string()) for name, kind in BudgetRow.__annotations__.items()})
 
 
@@ -87,12 +88,16 @@ def kept_field(column: str) -> str:
 
 
 def read_budget_table(source: Any, columns: Sequence[str] = tuple(BUDGET.names)) -> Any:
-    """Read a shard's budget from a path or stream. A column that is newer than the file gets its default."""
+    """Read a shard's budget from a path or stream."""
     with pq.ParquetFile(source) as file:
         present = file.schema_arrow.names
         table = file.read([name for name in columns if name in present], use_threads=False)
-    for field in msgspec.structs.fields(BudgetRow) if table.num_columns < len(columns) else ():
-        if field.name in columns and field.name not in present:
-            default = pa.scalar(field.default, BUDGET.field(field.name).type)
-            table = table.append_column(field.name, pa.repeat(default, len(table)))
-    return table.select(list(columns))
+    return pa.table({name: budget_column(table, name) for name in columns})
+
+
+def budget_column(rows: Any, name: str) -> Any:
+    """Return a column of some budget rows, or its default where their file is older than that column."""
+    kind = BUDGET.field(name).type
+    if name in _BUDGET_DEFAULTS and (name not in rows.schema.names or rows[name].null_count == len(rows) > 0):
+        return pa.repeat(pa.scalar(_BUDGET_DEFAULTS[name], kind), len(rows))
+    return rows[name] if rows[name].type == kind else rows[name].cast(kind)

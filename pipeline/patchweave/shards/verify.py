@@ -18,7 +18,8 @@ from patchweave.sequence.assemble import TokenType
 from patchweave.sequence.attachment import attach_previous
 from patchweave.shards import manifest as layout
 from patchweave.shards.description import Description
-from patchweave.shards.manifest import DamagedFile, Manifest, Shard, checked_copy
+from patchweave.shards.integrity import DamagedFile, checked_copy, report_damage
+from patchweave.shards.manifest import Manifest, Shard
 from patchweave.shards.reader import MediaTable, SampleTable
 from patchweave.shards.schema import read_budget_table
 from patchweave.storage import files
@@ -48,7 +49,7 @@ def verify_dataset(root: str) -> Verification:
         damaged = dict(sorted(entry for found in findings for entry in found.items()))
     if damaged and files.stat(f"{root}/{layout.SETTINGS}"):
         with contextlib.suppress(StorageError):  # a read-only copy cannot be built again either
-            layout.report_damage(root, list(damaged))
+            report_damage(root, list(damaged))
     problems = [*dict.fromkeys(problem.message for problem in damaged.values()), *_dataset_problems(root, manifest)]
     samples = sum(shard.samples for shard in manifest.shards)
     return Verification(len(manifest.shards), samples, problems, list(damaged), manifest.vanished_inputs)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from PIL import ExifTags, Image, ImageFile
 
 from patchweave.config.settings import Settings
-from patchweave.errors import SampleError, UsageError
+from patchweave.errors import SampleError
 from patchweave.samples import Sample
 from patchweave.sources.arrow_files import restorer, rows_of
 from patchweave.sources.finishing import finisher
@@ -29,8 +29,6 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 def read_stream(records: Iterable[Any], settings: Settings) -> Iterator[Sample]:
     """Yield the samples of an iterable's records, taking the next record only when it is needed."""
-    if isinstance(records, Mapping):
-        raise UsageError("give an iterable of records, not one mapping; of a DatasetDict, give one split")
     return _samples(((f"record {number}", record) for number, record in enumerate(_records(records), 1)), settings)
 
 

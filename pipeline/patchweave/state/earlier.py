@@ -7,7 +7,8 @@ import numpy as np
 
 from patchweave.errors import UsageError
 from patchweave.shards.description import Description
-from patchweave.shards.manifest import Manifest, ShardFile, checked_copy
+from patchweave.shards.integrity import checked_copy
+from patchweave.shards.manifest import Manifest, ShardFile
 from patchweave.shards.reader import SampleTable
 from patchweave.state.built import Built, read_built
 from patchweave.state.ids import contains

@@ -16,6 +16,7 @@ from patchweave.errors import UsageError
 from patchweave.plan.budget import add_totals
 from patchweave.shards import manifest as layout
 from patchweave.shards.description import Description
+from patchweave.shards.integrity import DAMAGED, report_damage
 from patchweave.shards.manifest import Manifest
 from patchweave.shards.verify import problems_with_shards
 from patchweave.state import output
@@ -157,7 +158,7 @@ class Ledger:
         self._held.check()
         names = {shard.name for shard in manifest.shards}
         damaged = (self.built.receipts[index].shard for index in self.damage)
-        layout.report_damage(self.root, [shard.number for shard in damaged if shard.name in names])
+        report_damage(self.root, [shard.number for shard in damaged if shard.name in names])
         return manifest, output.sweep(self.root, manifest)
 
     def report_damaged_file(self, path: str) -> None:
@@ -166,7 +167,7 @@ class Ledger:
         numbers = [
             s.number for i, s in enumerate(shards) if i in self.damage or path in (f.path for f in s.files.values())
         ]
-        layout.report_damage(self.root, numbers)
+        report_damage(self.root, numbers)
 
     def _write_new(self, receipt: Receipt) -> None:
         write_receipt(self.root, receipt)
@@ -222,7 +223,7 @@ class Ledger:
 
     def _find_damage(self) -> tuple[dict[int, str], set[str]]:
         """Check the shards that `verify` reported, which may since have been restored, and those of a wrong size."""
-        report = f"{self.root}/{layout.DAMAGED}"
+        report = f"{self.root}/{DAMAGED}"
         reported = json.loads(files.read_bytes(report)) if files.stat(report) else []
         sizes = {f"{t}/{n}": e.size for t in layout.TABLES for n, e in files.list_entries(f"{self.root}/{t}").items()}
         damage, media = {}, set()

@@ -15,7 +15,8 @@ from patchweave.plan.budget import add_totals
 from patchweave.samples import Media, Sample, Text, media_of
 from patchweave.sequence.assemble import TokenType
 from patchweave.shards.description import Description
-from patchweave.shards.manifest import FIRST_UNFINISHED, Manifest, Shard, checked_copy
+from patchweave.shards.integrity import checked_copy
+from patchweave.shards.manifest import FIRST_UNFINISHED, Manifest, Shard
 from patchweave.shards.reader import SampleTable
 from patchweave.shards.schema import read_budget_table
 from patchweave.state.decide import pair

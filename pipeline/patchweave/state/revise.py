@@ -8,7 +8,8 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from patchweave.plan.budget import BudgetRow, totals_of
-from patchweave.shards.manifest import ShardFile, checked_copy, shard_name
+from patchweave.shards.integrity import checked_copy
+from patchweave.shards.manifest import ShardFile, shard_name
 from patchweave.shards.reader import MediaTable, SampleTable
 from patchweave.shards.schema import read_budget_table
 from patchweave.shards.writer import MediaWriter, new_file, write_shard

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from patchweave.state.inputs import Hashes, Indices
+from patchweave.state.inputs import Indices
 
 Seconds = NDArray[np.floating]
 
@@ -13,41 +13,6 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.1, 3.0
 _UNITS_AHEAD = 12  # a unit is this share of what is left, so units shrink and all workers end together
 _GROUP_SECONDS, _GROUP_INPUTS = 30, 4096  # past these, inputs that share media are parted after all
 _MOST_THREADS = 8
-
-
-def first_uses(stamps: Hashes) -> Indices:
-    """Return, for each item, the index of the first one with its stamp."""
-    order = np.argsort(stamps, kind="stable").astype(np.int32)
-    stamps = stamps[order]
-    starts = np.arange(len(order), dtype=np.int32)
-    starts[1:] *= stamps[1:] != stamps[:-1]
-    firsts = np.empty_like(order)
-    firsts[order] = order[np.maximum.accumulate(starts, out=starts)]
-    return firsts
-
-
-def sharing_groups(count: int, owners: Indices, first_owners: Indices) -> Indices:
-    """Label each of `count` inputs with the first one that shared items connect it to.
-
-    `owners` is the input of each item, and `first_owners` the first input that uses the same item.
-    """
-    parents = np.arange(count, dtype=np.int32)
-    join_groups(parents, owners, first_owners)
-    return roots_of(parents, np.arange(count))
-
-
-def join_groups(parents: Indices, left: Indices, right: Indices) -> None:
-    """Put each input on the left in one group with the one on the right. `parents` leads each to its group's first."""
-    while (apart := left != right).any():
-        left, right = np.split(roots_of(parents, np.concatenate([left[apart], right[apart]])), 2)
-        np.minimum.at(parents, np.maximum(left, right), np.minimum(left, right))
-
-
-def roots_of(parents: Indices, inputs: Indices) -> Indices:
-    """Return the first of each input's group, and shorten the way there."""
-    while not np.array_equal(above := parents[parents[inputs]], parents[inputs]):
-        parents[inputs] = above
-    return above
 
 
 def cut_units(seconds: Seconds, groups: Indices, max_inputs: int, is_last: bool) -> Iterator[Indices]:

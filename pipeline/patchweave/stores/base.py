@@ -87,6 +87,10 @@ class Store(ABC):
         """Return the views of those frames, as the model gets them before normalising."""
         raise UsageError(f"the {self.name} store holds no pixels; build with --store patches or encoded")
 
+    def may_pass_on(self, record: ItemRecord, payload: Payload) -> bool:
+        """Tell whether another dataset may take a stored item as it is."""
+        return True
+
     @abstractmethod
     def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
         """Say what is wrong with a stored item, if anything."""

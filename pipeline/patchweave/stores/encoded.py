@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from patchweave.embed.patches import patchify
+from patchweave.embed.patches import patchify_item
 from patchweave.media.canvas import Pixels, canvas_for
 from patchweave.plan.facts import Integers
 from patchweave.plan.profile import Profile
@@ -67,10 +67,7 @@ class EncodedStore(Store):
         return np.frombuffer(column.values.buffers()[1], np.int64), as_numpy(column.offsets, np.int64)
 
     def values(self, record: ItemRecord, payload: Payload) -> NDArray[Any]:
-        frames, temporal = self.pixels(record, payload, range(len(record.frame_seconds))), self.patching.temporal
-        steps = (frames[first : first + temporal] for first in range(0, len(frames), temporal))
-        views = (view for step in steps for view in zip(*step, strict=True))
-        return np.concatenate([patchify(view, self.patching, self.patching.order) for view in views])
+        return patchify_item(self.pixels(record, payload, range(len(record.frame_seconds))), self.patching)
 
     def pixels(self, record: ItemRecord, payload: Payload, frames: Sequence[int]) -> list[list[Pixels]]:
         from patchweave.media.image.stored import read_frame, read_image
@@ -84,6 +81,12 @@ class EncodedStore(Store):
             return [[read_frame(piece(frame * views + view)) for view in range(views)] for frame in frames]
         canvases = [canvas_for(self.patching, view) for view in record.views]
         return [read_image(record.source, piece(0), (record.width, record.height), canvases)]
+
+    def may_pass_on(self, record: ItemRecord, payload: Payload) -> bool:
+        """Release 0.1 stored a photo with its EXIF, which a new dataset must not inherit."""
+        from patchweave.media.image.stored import has_metadata
+
+        return record.kind == "video" or not has_metadata(payload.data.tobytes(), record.width * record.height)
 
     def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
         expected = len(record.frame_seconds) * len(record.views) if record.kind == "video" else 1

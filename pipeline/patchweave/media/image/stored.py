@@ -10,6 +10,7 @@ from patchweave.config.settings import SourceSettings
 from patchweave.errors import SampleError
 from patchweave.media.canvas import Canvas, Pixels, Scaling, Size
 from patchweave.media.drawing import resize_steps, whole_canvas
+from patchweave.media.image.header import probe_image
 from patchweave.media.image.metadata import without_metadata
 from patchweave.media.items import Probe, decode, probe
 from patchweave.samples import Blob, Media
@@ -45,6 +46,14 @@ def image_file(item: Probe, canvases: Sequence[Canvas], limits: SourceSettings) 
     # What would fail in training must be rejected now. One pixel proves the file at the least cost.
     read_image(blob.name, data, size, [_ONE_PIXEL])
     return data
+
+
+def has_metadata(data: bytes, num_pixels: int) -> bool:
+    """Tell whether a stored picture holds more than `image_file` would keep of it."""
+    try:
+        return without_metadata(data, probe_image(io.BytesIO(data), num_pixels)) != data
+    except SampleError:  # such as a whole video that was named as an image
+        return True
 
 
 def read_image(name: str, data: bytes, size: Size, canvases: Sequence[Canvas]) -> list[Pixels]:

@@ -14,7 +14,8 @@ from patchweave.errors import UsageError
 from patchweave.models import family
 from patchweave.models.checkpoint import Checkpoint, Config, given, sides_of
 from patchweave.models.families.llava import OneView, class_tokens
-from patchweave.models.family import Arguments, Family, Visual, of_kind
+from patchweave.models.family import Arguments, Family, of_kind
+from patchweave.models.pixels import Visual, count_pictures, grouped
 from patchweave.plan.frames import Sampling
 from patchweave.plan.geometry import Placement, Rule, Shape, Sizes, View, Whole, tile_views
 from patchweave.plan.markers import Markers
@@ -122,9 +123,9 @@ class LlavaNext(Family):
     def vision_inputs(
         self, items: Sequence[Visual], patching: Patching, geometry: Config, row_items: Sequence[int] = ()
     ) -> Arguments:
-        rule, values = msgspec.convert(geometry, AnyRes), family.grouped([[item] for item in items], patching)
+        rule, values = msgspec.convert(geometry, AnyRes), grouped([[item] for item in items], patching)
         if any(item.grid[0] > 1 for item in items):  # a video's frames are pictures, and the model takes these flat too
-            values = np.concatenate([own[: family.count_pictures(i)] for i, own in zip(items, values, strict=True)])
+            values = np.concatenate([own[: count_pictures(i)] for i, own in zip(items, values, strict=True)])
         sizes = [rule.size_for_model(item, patching.patch) for item in items for _ in range(item.grid[0])]
         return {"pixel_values": values, "image_sizes": np.array(sizes)}
 
@@ -170,7 +171,7 @@ class LlavaOnevision(LlavaNext):
             arguments = super().vision_inputs(images, patching, geometry)
             arguments["batch_num_images"] = np.array(_image_groups(images))
         if videos := of_kind(items, "video"):
-            values = family.grouped([[video] for video in videos], patching)
+            values = grouped([[video] for video in videos], patching)
             for video, frames in zip(videos, values, strict=True):
                 # The model closes each video after its last slot, so a shorter one's empty slots go first.
                 frames[...] = np.roll(frames, len(frames) - video.grid[0], axis=0)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchweave.models.checkpoint import Checkpoint, Config, sides_of
-from patchweave.models.family import Arguments, Family, Visual, joined_features, merge_for
+from patchweave.models.family import Arguments, Family, joined_features, merge_for
+from patchweave.models.pixels import Visual
 from patchweave.plan.geometry import Fixed
 from patchweave.plan.markers import Markers, Showing, Spelling
 from patchweave.plan.profile import Profile

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from patchweave.models import family
 from patchweave.models.checkpoint import Checkpoint, Config, given, sides_of
-from patchweave.models.family import Arguments, Family, Visual
+from patchweave.models.family import Arguments, Family
+from patchweave.models.pixels import Visual
 from patchweave.plan.frames import Sampling
 from patchweave.plan.geometry import Fixed, Placement, Rule, Shape, Sizes, View, Whole, tile_views
 from patchweave.plan.markers import Markers, Showing, Spelling

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from patchweave.errors import SampleError
 from patchweave.models import family
 from patchweave.models.checkpoint import Checkpoint, Config, given, sides_of
-from patchweave.models.family import Arguments, Family, Visual
+from patchweave.models.family import Arguments, Family
+from patchweave.models.pixels import Visual, stacked
 from patchweave.plan.geometry import PatchBudget, Rule, Shape, Sizes, Whole, grid_shape
 from patchweave.plan.markers import Markers, Showing, Spelling
 from patchweave.plan.profile import Patching, Profile
@@ -87,7 +88,7 @@ class Pixtral(Family):
         self, items: Sequence[Visual], patching: Patching, geometry: Config, row_items: Sequence[int] = ()
     ) -> Arguments:
         grids = np.array([item.grid[1:] for item in items for _ in range(item.grid[0])])
-        return {"pixel_values": family.stacked(items, patching), "image_sizes": grids * patching.patch}
+        return {"pixel_values": stacked(items, patching), "image_sizes": grids * patching.patch}
 
 
 class Mistral3(Pixtral):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from patchweave.models import family
 from patchweave.models.checkpoint import Checkpoint, Config, given, sides_of
-from patchweave.models.family import Arguments, Family, Visual, of_kind
+from patchweave.models.family import Arguments, Family, of_kind
+from patchweave.models.pixels import Visual, scale_and_shift
 from patchweave.plan.frames import Sampling
 from patchweave.plan.geometry import PatchBudget, Rule, Shape, Sizes, Whole, grid_shape, refuse_thin
 from patchweave.plan.markers import Markers
@@ -154,7 +155,7 @@ class Qwen2(Family):
         arguments: Arguments = {}
         for kind, (values_name, grids_name) in _NAMES.items():
             if chosen := of_kind(items, kind):
-                scale, shift = (c.repeat(patching.patch_length // 3) for c in family.scale_and_shift(patching, kind))
+                scale, shift = (c.repeat(patching.patch_length // 3) for c in scale_and_shift(patching, kind))
                 values = np.concatenate([item.tokens for item in chosen], dtype=np.float32)
                 values *= scale
                 values += shift

@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from patchweave.models.checkpoint import Checkpoint, Config, sides_of
-from patchweave.models.family import FROM_FILE, Arguments, Family, Visual, grouped, merge_for
+from patchweave.models.family import FROM_FILE, Arguments, Family, merge_for
+from patchweave.models.number_words import in_words
+from patchweave.models.pixels import Visual, grouped
 from patchweave.plan.frames import Sampling
 from patchweave.plan.geometry import Placement, Rule, Shape, Sizes, View, Whole, tile_views
 from patchweave.plan.markers import Markers, Showing, Spelling
@@ -18,29 +20,6 @@ from patchweave.samples import Kind
 
 _MAX_SIDE = 4096  # the processor's own limit
 _OVERVIEW = "<global-img>"
-_UNITS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-    "nineteen",
-]
-_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 
 
 class ScaledTiles(Rule, frozen=True, tag="scaled-tiles"):
@@ -114,7 +93,7 @@ class TimedTileMarkers(TileMarkers, frozen=True):
     def spell(self, item: Showing) -> Spelling:
         if item.kind == "image":
             return Spelling(self.picture(item.shape))
-        count, length = _in_words(len(item.step_times)), timedelta(seconds=int(item.seconds))
+        count, length = in_words(len(item.step_times)), timedelta(seconds=int(item.seconds))
         labels = [f"\nFrame from {int(time // 60):02}:{int(time % 60):02}:" for time in item.step_times]
         labels[0] = (
             f" are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n{labels[0]}"
@@ -197,14 +176,3 @@ def _with_long_side(width: int, height: int, side: int, multiple: int = 1) -> tu
     short = int(side / ratio if width >= height else side * ratio)
     short = max(1, short + short % multiple)
     return (side, short) if width >= height else (short, side)
-
-
-def _in_words(number: int) -> str:
-    """Write a number in British English, as the processor does with the num2words package."""
-    if number < 20:
-        return _UNITS[number]
-    if number < 100:
-        return _TENS[number // 10 - 2] + (f"-{_UNITS[number % 10]}" if number % 10 else "")
-    unit, name = next(pair for pair in ((10**6, "million"), (1000, "thousand"), (100, "hundred")) if number >= pair[0])
-    head, rest = divmod(number, unit)
-    return f"{_in_words(head)} {name}" + (f"{' and' if rest < 100 else ','} {_in_words(rest)}" if rest else "")
