@@ -9,13 +9,14 @@ from collections import Counter
 
 import datasets
 import msgspec
+import pyarrow as pa
 import pytest
 import yaml
 
 import patchweave
 from patchweave.config.parsing import gather_settings
 from patchweave.models.resolve import resolve_profile
-from reading import read, tar_of
+from reading import found_in, read, tar_of
 from support import CASES, ROOT, SMALL, built, flat, video, write_lines
 from test_conversations import MESSAGES, SHAREGPT, typed
 from test_records import MEANINGS, OTHER_FORMATS, REFUSALS, write_csv
@@ -200,6 +201,14 @@ def test_mutated_manifest_files(name, tmp_path):
     flat(tmp_path / "pictures/red.png", "red"), flat(tmp_path / "pictures/blue.png", "blue")
     outcomes = outcomes_of_mutated_file(CONTAINERS[name](tmp_path), 0, 50)
     assert outcomes.total() == 50 and outcomes["error"] + outcomes["rejection"] > 0
+
+
+def test_an_arrow_file_that_states_endless_rows_is_refused(tmp_path):
+    batch = pa.record_batch({"image": pa.Array.from_buffers(pa.null(), 10**9, [None])})
+    with pa.ipc.new_stream(tmp_path / "a.arrow", batch.schema) as writer:
+        writer.write_batch(batch)
+    with pytest.raises(patchweave.UsageError, match="more rows than"):
+        found_in(tmp_path / "a.arrow")
 
 
 def test_mutated_configs(tmp_path):

@@ -1,5 +1,6 @@
 """dataset.json, the one file that says which shards make up a dataset. docs/format.md is the specification."""
 
+import hashlib
 import re
 
 import msgspec
@@ -29,10 +30,8 @@ class ShardFile(Struct, frozen=True):
     xxh3_128: str
 
     def matches(self, local_path: str) -> bool:
-        digest = xxhash.xxh3_128()
-        with open(local_path, "rb") as file:
-            while chunk := file.read(2**20):
-                digest.update(chunk)
+        with open(local_path, "rb", buffering=0) as file:
+            digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
             return (file.tell(), digest.hexdigest()) == (self.size, self.xxh3_128)
 
 

@@ -1,12 +1,14 @@
 """Zero-copy views of a shard's files."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from patchweave.samples import Kind
 from patchweave.shards import schema
 from patchweave.stores.arrays import as_numpy
 from patchweave.stores.base import Store
@@ -58,11 +60,7 @@ class MediaTable:
         whole, batches = _map(path)
         self._bytes = np.frombuffer(whole, np.uint8)
         facts = [batch.drop_columns([store.name]) for batch in batches]
-        self._facts = pa.concat_batches(facts or [pa.RecordBatch.from_pylist([], pa.schema(schema.ITEM_FIELDS))])
-        self.grids = as_numpy(self._facts["grid"].values, np.int32).reshape(-1, 3)
-        self.is_video = np.array([kind == "video" for kind in self._facts["kind"].to_pylist()], bool)
-        self.sources = self._facts["source"]
-        self.step_seconds = as_numpy(self._facts["step_seconds"], np.float64)
+        self._read_facts(pa.concat_batches(facts or [pa.RecordBatch.from_pylist([], pa.schema(schema.ITEM_FIELDS))]))
         # The edges of all pieces as positions in the mapping, and each item's first and last edge among them.
         edges, firsts, lasts = ([np.zeros(0, np.int64)] for _ in range(3))
         count = 0
@@ -78,8 +76,31 @@ class MediaTable:
         return len(self.grids)
 
     def record(self, row: int) -> ItemRecord:
-        return schema.item_record(self._facts.slice(row, 1).to_pylist()[0])
+        first, stop = self._item_views[row : row + 2].tolist()
+        edges = itertools.pairwise(self._view_edges[first : stop + 1].tolist())
+        views = tuple([schema.view_of(tuple(self._view_numbers[start:end].tolist())) for start, end in edges])
+        first, stop = self._item_frames[row : row + 2].tolist()
+        times = tuple(self._frame_seconds[first:stop].tolist()), float(self._step_seconds[row])
+        width, height, steps = self._sizes[row].tolist()
+        kind: Kind = "video" if self.is_video[row] else "image"
+        return ItemRecord(kind, self.sources[row].as_py(), width, height, steps, views, *times)
 
     def payload(self, row: int) -> Payload:
         start, *ends = self._edges[self._firsts[row] : self._lasts[row] + 1].tolist()
         return Payload(self._bytes[start : ends[-1]], [end - start for end in ends])
+
+    def _read_facts(self, facts: Any) -> None:
+        """View the columns as NumPy arrays, from which a record comes several times faster than from Arrow's rows."""
+        self.grids = as_numpy(facts["grid"].values, np.int32).reshape(-1, 3)
+        self.is_video = np.array([kind == "video" for kind in facts["kind"].to_pylist()], bool)
+        self.sources, self._step_seconds = facts["source"], as_numpy(facts["step_seconds"], np.float64)
+        self._sizes = np.column_stack([*(as_numpy(facts[n], np.int32) for n in ("width", "height")), self.grids[:, 0]])
+        self._item_frames = as_numpy(facts["frame_seconds"].offsets, np.int32)
+        self._frame_seconds = as_numpy(facts["frame_seconds"].values, np.float64)
+        if "views" in facts.schema.names:
+            lists = (facts["views"].offsets, facts["views"].values.offsets, facts["views"].values.values)
+            self._item_views, self._view_edges, self._view_numbers = (as_numpy(one, np.int32) for one in lists)
+        else:  # each item has one view
+            placements = as_numpy(facts["placement"].values, np.int32).reshape(-1, 4)
+            self._item_views, self._view_edges = np.arange(len(facts) + 1), 6 * np.arange(len(facts) + 1)
+            self._view_numbers = np.hstack([self.grids[:, 1:], placements]).reshape(-1)

@@ -1,5 +1,6 @@
 """The columns of the three tables in a shard."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -63,14 +64,12 @@ def item_cells(record: ItemRecord) -> dict[str, Any]:
     return msgspec.structs.asdict(record) | {"grid": record.grid, "placement": views[0][2:6], "views": views}
 
 
-def item_record(cells: dict[str, Any]) -> ItemRecord:
-    """Undo `item_cells`. A table without the `views` column has one view of each item."""
-    steps, *sides = cells["grid"]
-    views = [
-        View(v[0], v[1], Placement(*v[2:6]), tuple(zip(v[7::2], v[8::2], strict=True)), _PADS[sum(v[6:7])])
-        for v in cells.get("views") or [(*sides, *cells["placement"])]
-    ]
-    return msgspec.convert(cells | {"steps": steps, "views": views}, ItemRecord)
+@functools.lru_cache(maxsize=4096)
+def view_of(numbers: tuple[int, ...]) -> View:
+    """Undo what `item_cells` does to a view. Format 1 gives only the first six numbers."""
+    rows, columns, *placement = numbers[:6]
+    via = tuple(zip(numbers[7::2], numbers[8::2], strict=True))
+    return View(rows, columns, Placement(*placement), via, _PADS[sum(numbers[6:7])])
 
 
 def budget_table(rows: Sequence[BudgetRow]) -> Any:

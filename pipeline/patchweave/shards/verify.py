@@ -13,9 +13,10 @@ import xxhash
 from msgspec import Struct
 
 from patchweave.errors import StorageError
+from patchweave.executors.workers import available_cores
+from patchweave.plan.groups import Indices
 from patchweave.samples import part_id
 from patchweave.sequence.assemble import TokenType
-from patchweave.sequence.attachment import attach_previous
 from patchweave.shards import manifest as layout
 from patchweave.shards.description import Description
 from patchweave.shards.integrity import DamagedFile, checked_copy, report_damage
@@ -44,7 +45,8 @@ def verify_dataset(root: str) -> Verification:
     sharing: defaultdict[str, list[Shard]] = defaultdict(list)
     for shard in manifest.shards:
         sharing[shard.files["media"].path].append(shard)
-    with ThreadPoolExecutor() as threads:
+    # More threads than cores only take turns at the GIL, unless they wait for downloads.
+    with ThreadPoolExecutor(available_cores() * (4 if files.is_remote(root) else 1)) as threads:
         findings = threads.map(lambda shards: problems_with_shards(root, manifest, shards), sharing.values())
         damaged = dict(sorted(entry for found in findings for entry in found.items()))
     if damaged and files.stat(f"{root}/{layout.SETTINGS}"):
@@ -127,26 +129,36 @@ def _check_tables(root: str, description: Description, shard: Shard, media: Medi
     visual = np.count_nonzero(samples.values["token_types"] == TokenType.visual)
     if visual != sum(budget["visual_tokens"]) * (description.layout == "inline"):
         raise _Unsound(f"shard {shard.name}: its budget does not account for its visual tokens")
-    for row, name in enumerate(expected_ids):
-        if not _is_consistent(description, samples.columns(row), media):
-            raise _Unsound(f"shard {shard.name}: the tags, items and attachment of {name!r} disagree")
+    if len(rows := _inconsistent_rows(description, samples, media)):
+        raise _Unsound(f"shard {shard.name}: the tags, items and attachment of {expected_ids[rows.min()]!r} disagree")
 
 
-def _is_consistent(manifest: Description, columns: dict[str, Any], media: MediaTable) -> bool:
-    ids, starts = columns["input_ids"], columns["item_starts"].tolist()
-    if not np.array_equal(columns["attachment"], attach_previous(starts, len(ids))):
-        return False
-    is_visual = columns["token_types"] == TokenType.visual
-    outside = np.ones(len(ids), bool)
-    for row, start, stop in zip(columns["item_rows"].tolist(), starts, columns["item_stops"].tolist(), strict=True):
-        planned = manifest.latents or np.prod(media.grids[row], dtype=np.int64) // manifest.patching.merge**2
-        placeholders = ids[start:stop][is_visual[start:stop]]
-        # With tiles the count is the family's own, and only the budget's total can confirm it.
-        if manifest.format_version == 1 and len(placeholders) != planned * (manifest.layout == "inline"):
-            return False
-        is_marked = len(placeholders) or manifest.control_ids["tag"] in ids[start:stop]
-        if not is_marked or (placeholders != manifest.control_ids["video" if media.is_video[row] else "image"]).any():
-            return False
-        outside[start:stop] = False
-    markers = [manifest.control_ids[name] for name in ("tag", "image", "video")]
-    return not (is_visual[outside].any() or any((ids[outside] == marker).any() for marker in markers))
+def _inconsistent_rows(description: Description, samples: SampleTable, media: MediaTable) -> Indices:
+    """Return samples whose markers, items and attachment do not tell the same story. It may not be all of them."""
+    values, offsets, control_ids = samples.values, samples.position_offsets, description.control_ids
+    ids, is_visual = values["input_ids"], values["token_types"] == TokenType.visual
+    holders = np.repeat(np.arange(len(samples)), np.diff(samples.item_offsets))
+    starts, stops = (values[name] + offsets[holders] for name in ("item_starts", "item_stops"))
+    earliest = np.maximum(offsets[holders], np.append(0, stops)[:-1])
+    if (is_misplaced := (starts < earliest) | (stops <= starts) | (stops > offsets[holders + 1])).any():
+        return holders[is_misplaced]
+
+    # For each position: its sample, the number of items begun so far, and whether it lies in the last of those.
+    rows = np.repeat(np.arange(len(samples)), np.diff(offsets))
+    begun = np.repeat(np.arange(len(starts) + 1), np.diff(starts, prepend=0, append=len(ids)))
+    is_inside = np.arange(len(ids)) < np.append(0, stops)[begun]
+    placeholders = np.where(media.is_video[values["item_rows"]], control_ids["video"], control_ids["image"])
+    is_marker = np.isin(ids, [control_ids[name] for name in ("tag", "image", "video")])
+    is_wrong = np.where(is_inside, is_visual & (ids != np.append(0, placeholders)[begun]), is_visual | is_marker)
+    is_wrong |= values["attachment"] != begun - samples.item_offsets[rows]
+
+    def count_in_items(is_counted: Any) -> Any:
+        return np.bincount(begun[is_inside & is_counted] - 1, minlength=len(starts))
+
+    visual = count_in_items(is_visual)
+    is_wrong_item = visual + count_in_items(ids == control_ids["tag"]) == 0
+    if description.format_version == 1:  # with tiles the count is the family's own, and only the budget confirms it
+        patches = media.grids[values["item_rows"]].prod(axis=1, dtype=np.int64)
+        planned = description.latents or patches // description.patching.merge**2
+        is_wrong_item |= visual != planned * (description.layout == "inline")
+    return np.concatenate([rows[is_wrong], holders[is_wrong_item]])

@@ -72,6 +72,8 @@ def _ipc(mapped: Any) -> ArrowFile:
     table.validate()
     whole = table.to_batches()
     groups = [(len(batch), batch.get_total_buffer_size()) for batch in whole]
+    if any(rows > 8 * size for rows, size in groups):  # without a column of values, any count is valid to Arrow
+        raise pa.ArrowInvalid("it states more rows than it has data for")
 
     def batches(group: int) -> Iterable[Any]:
         whole[group].validate(full=True)  # Arrow trusts a file's offsets, and would read beyond it

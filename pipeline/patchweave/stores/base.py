@@ -21,8 +21,6 @@ from patchweave.stores.items import ItemRecord, Payload
 from patchweave.stores.scratch import Scratch
 from patchweave.stores.source import PlannedItem
 
-_CHECKED_AT_ONCE = 2**22
-
 
 @dataclass(frozen=True, eq=False)
 class Store(ABC):
@@ -146,7 +144,8 @@ class ArrayStore(Store):
     def problem_with(self, record: ItemRecord, payload: Payload) -> str | None:
         if not self.has_right_size(record, payload):
             return "does not have the size that its grid gives"
-        # As integers, which is many times faster: infinities and NaNs have every exponent bit set.
-        starts = range(0, len(payload.data), _CHECKED_AT_ONCE) if self.dtype == np.float16 else ()
-        halves = (payload.data[start : start + _CHECKED_AT_ONCE].view(np.uint16) for start in starts)
-        return "has values that are not finite" if any((h & 0x7FFF).max() >= 0x7C00 for h in halves) else None
+        if self.dtype != np.float16 or not len(payload.data):
+            return None
+        # As integers, which is many times faster: infinities and NaNs are the largest of each sign.
+        is_finite = payload.data.view(np.int16).max() < 0x7C00 and payload.data.view(np.uint16).max() < 0xFC00
+        return None if is_finite else "has values that are not finite"
