@@ -25,7 +25,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"{' '.join(CASES)}, or sweep for {' '.join(SWEEP)}")
     parser.add_argument("--media", help="a folder of JPEGs and MP4s; without it, they are drawn")
-    parser.add_argument("--work", default=HERE / "work", help="for inputs and saved results; needs about 25 GB")
+    parser.add_argument("--work", default=HERE / "work", help="for inputs and saved results; needs about 30 GB")
     parser.add_argument("--scale", type=float, default=1, help="of the number of inputs")
     parser.add_argument("--rounds", type=int, default=2, help="of each race")
     parser.add_argument("--baseline", metavar="DIR", help="a checkout of another release, for the printed races")

@@ -25,7 +25,7 @@ import patchweave
 from checkpoints import MAKERS, WITH_VIDEO, checkpoint
 from patchweave.cli.main import patchweave as command
 from patchweave.models.families import FAMILIES
-from support import by_id, noise, noise_image, run, video, write_lines
+from support import by_id, flat, noise, noise_image, run, video, write_lines
 
 SMOL, SMOL2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SIZES = [(1, 1), (3, 2), (17, 400), (900, 11), (64, 64), (90, 60), (61, 127), (300, 200), (1500, 1100)]
@@ -381,6 +381,13 @@ def test_a_caption_is_markers_text_and_eos_and_needs_neither_torch_nor_transform
 def checked(model, manifest, *flags):
     result = CliRunner().invoke(command, ["check", str(manifest), "--model", str(model), "--json", *flags])
     return result.exit_code, {row["id"]: row for row in json.loads(result.stdout)["samples"]}
+
+
+def test_check_finds_media_in_a_folder_named_from_here(tmp_path, monkeypatch):
+    flat(tmp_path / "pictures/a.png", "red"), monkeypatch.chdir(tmp_path)
+    manifest = write_lines(tmp_path / "lists/a.jsonl", [{"id": "a", "image": "a.png", "caption": "Red."}])
+    status, rows = checked(checkpoint("idefics3"), manifest, "--media", "./pictures")
+    assert (status, rows["a"]["verdict"]) == (0, "same")
 
 
 def test_check_agrees_and_allows_only_what_the_design_allows():

@@ -12,6 +12,7 @@ import tomllib
 import pytest
 
 import patchweave
+from manual import make_workspace, run_page
 from support import CASES, ROOT
 
 
@@ -38,7 +39,7 @@ def test_make_demo_needs_nothing_else(clone):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_the_installed_package_runs_the_main_job(form, clone, tmp_path):
+def test_the_installed_package_runs_the_readmes_three_paths(form, clone, tmp_path):
     def check(*command):
         return subprocess.check_output(list(map(str, command)), cwd=tmp_path, text=True, timeout=600)
 
@@ -56,6 +57,8 @@ def test_the_installed_package_runs_the_main_job(form, clone, tmp_path):
     assert str(tmp_path) in check("env/bin/python", "-c", "import patchweave; print(patchweave.__file__)")
     check("env/bin/patchweave", "build", CASES / "awkward", "-o", "out"), check("env/bin/patchweave", "report", "out")
     assert len(patchweave.open(tmp_path / "out")) == 45
+    run_page(ROOT / "README.md", work := make_workspace(tmp_path / "work"), tmp_path / "env/bin/python")
+    assert any(work.glob("run/checkpoint-*/model.safetensors")) and len(patchweave.open(work / "dataset")) == 4
 
 
 def test_what_the_package_imports_is_declared_and_public():

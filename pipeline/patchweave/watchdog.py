@@ -7,12 +7,14 @@ Outside worker processes every function here does nothing.
 import os
 import signal
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 POSITION = struct.Struct("q")
 NO_SAMPLE = -1
+_SLACK = 1.05
 
 
 @dataclass
@@ -20,6 +22,7 @@ class _State:
     stall_seconds: float = 0
     trail: int | None = None
     watching: bool = False
+    alarm_at: float = 0  # 0 while the timer is not set
 
 
 _state = _State()
@@ -31,22 +34,27 @@ def install(stall_seconds: float, trail: int | None) -> None:
 
 
 @contextmanager
-def watching(position: int) -> Iterator[None]:
-    _leave_word(position)
+def watching(position: int = NO_SAMPLE) -> Iterator[None]:
     _state.watching = True
-    progress()
+    move_to(position)
     try:
         yield
     finally:
-        _set_timer(0)
+        _disarm()
         _state.watching = False
         _leave_word(NO_SAMPLE)
+
+
+def move_to(position: int) -> None:
+    """Go on to another sample, inside `watching`."""
+    _leave_word(position)
+    progress()
 
 
 @contextmanager
 def paused() -> Iterator[None]:
     """Waiting for storage is not a hung decoder."""
-    _set_timer(0)
+    _disarm()
     try:
         yield
     finally:
@@ -54,12 +62,16 @@ def paused() -> Iterator[None]:
 
 
 def progress() -> None:
-    _set_timer(_state.stall_seconds)
+    """Allow another `stall_seconds`. The timer is set a little longer, so that most calls need not set it."""
+    if _state.stall_seconds and _state.watching and _state.alarm_at < (now := time.monotonic()) + _state.stall_seconds:
+        signal.setitimer(signal.ITIMER_REAL, _SLACK * _state.stall_seconds)
+        _state.alarm_at = now + _SLACK * _state.stall_seconds
 
 
-def _set_timer(seconds: float) -> None:
-    if _state.stall_seconds and _state.watching:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+def _disarm() -> None:
+    if _state.alarm_at:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        _state.alarm_at = 0
 
 
 def _leave_word(position: int) -> None:

@@ -75,12 +75,13 @@ def build_samples(
 
     def for_each(values: Mapping[int, _Given], step: Callable[[Sample, _Given], _Made]) -> dict[int, _Made]:
         made = {}
-        for place, value in values.items():
-            try:
-                with watchdog.watching(place):
+        with watchdog.watching():
+            for place, value in values.items():
+                watchdog.move_to(place)
+                try:
                     made[place] = step(samples[place], value)
-            except SampleError as error:
-                built[place] = BuiltSample(rejected_row(samples[place].id, tools.job.profile, error.rejection), {})
+                except SampleError as error:
+                    built[place] = BuiltSample(rejected_row(samples[place].id, tools.job.profile, error.rejection), {})
         return made
 
     planned = for_each(samples, lambda sample, _: tools.prepare(sample, {}))
@@ -125,8 +126,7 @@ def _store_items(
     sources = {
         (probe.media, plan): PlannedItem(probe, plan, tools.store.patching, limits, threads) for probe, plan in planned
     }
-    with watchdog.paused():  # finding an item reads all its bytes
-        numbers = {key: n for key, item in sources.items() if (n := items.find(key[0], item.record)) is not None}
+    numbers = {key: n for key, item in sources.items() if (n := items.find(key[0], item.record)) is not None}
     new = {key: item for key, item in sources.items() if key not in numbers}
     *offsets, size = itertools.accumulate(map(tools.store.max_bytes, new.values()), initial=0)
     made, failures = {}, {}

@@ -79,8 +79,9 @@ def build_unit(job: BuildJob, unit: Unit) -> UnitResult:
         items = UnitItems(job.root, writer, job.store, unit.earlier)
         for group in _groups(unit):
             samples = {}
-            for place, listed in group.items():
-                with watchdog.watching(place):
+            with watchdog.watching():
+                for place, listed in group.items():
+                    watchdog.move_to(place)
                     samples[place] = unpacked(listed)
             for place, result in build_samples(samples, tools, items, unit.threads).items():
                 if _is_poorer(result, unit.edits.get(place), job.settings.job.prune):

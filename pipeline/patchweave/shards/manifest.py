@@ -31,7 +31,7 @@ class ShardFile(Struct, frozen=True):
 
     def matches(self, local_path: str) -> bool:
         with open(local_path, "rb", buffering=0) as file:
-            digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, xxhash.xxh3_128)
             return (file.tell(), digest.hexdigest()) == (self.size, self.xxh3_128)
 
 

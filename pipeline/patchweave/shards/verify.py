@@ -161,4 +161,4 @@ def _inconsistent_rows(description: Description, samples: SampleTable, media: Me
         patches = media.grids[values["item_rows"]].prod(axis=1, dtype=np.int64)
         planned = description.latents or patches // description.patching.merge**2
         is_wrong_item |= visual != planned * (description.layout == "inline")
-    return np.concatenate([rows[is_wrong], holders[is_wrong_item]])
+    return np.append(rows[is_wrong], holders[is_wrong_item])

@@ -59,6 +59,7 @@ def content_hash(blob: Blob) -> int:
     with open_blob(blob) as file:
         while chunk := file.read(CHUNK_BYTES):
             digest.update(chunk)
+            watchdog.progress()
     return digest.intdigest()
 
 
