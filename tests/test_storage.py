@@ -15,8 +15,10 @@ import webdataset
 
 import patchweave
 from patchweave.errors import PatchweaveError, StorageError, UsageError
+from patchweave.sources.prefetch import prefetched
 from patchweave.storage import fence, files, lease, lock, objects
 from patchweave.storage.streams import open_stream
+from reading import read, tar_of
 from services import azure_server, download, upload
 from support import (
     SMALL,
@@ -266,6 +268,17 @@ def test_every_kind_of_source_reads_from_s3(store, tmp_path):
 
     upload(store, flat(tmp_path / "more/clip.mkv.png", "red").parent, "kinds")
     assert patchweave.build([source, f"{source}/list.jsonl"], "s3://bucket/kinds-out", **SMALL).processed == 1
+
+
+@slow
+def test_neighbouring_members_of_a_tar_come_in_one_request(store, tmp_path, monkeypatch):
+    members = {f"{number:02}.jpg": os.urandom(1000 + number) for number in range(20)}
+    (tmp_path / "in").mkdir()
+    tar_of(tmp_path / "in/a.tar", sorted((members | {"09.npy": bytes(2**17)}).items()))
+    samples, requests, real = read(upload(store, tmp_path / "in", "neighbours")), [], files.read_bytes
+    monkeypatch.setattr(files, "read_bytes", lambda *arguments: requests.append(arguments) or real(*arguments))
+    assert [sample.parts[0].blobs[0].data for sample in prefetched(samples)] == list(members.values())
+    assert len(requests) == 2
 
 
 @slow

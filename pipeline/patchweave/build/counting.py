@@ -32,8 +32,10 @@ from patchweave.plan.profile import Profile
 from patchweave.samples import Blob, Media, Sample
 from patchweave.sequence.vocabulary import Vocabulary, vocabulary_of
 from patchweave.shards.schema import budget_table
+from patchweave.sources.prefetch import prefetched
 from patchweave.state.ids import Ids
 from patchweave.state.units import cut_units
+from patchweave.storage.streams import REMOTE_BUFFER_BYTES
 from patchweave.stores.table import store_named
 
 
@@ -113,7 +115,8 @@ def count_unit(job: CountJob, unit: Unit, probe: Callable[[Media], Probe] | None
     # A lone sample's breakdown tries other frame rates, so it needs whole timelines.
     probe = probe or prober(job.settings, () if job.keep_facts else job.profiles)
     rows, facts = [], []
-    for position, sample in enumerate(unit.samples()):
+    # Reading a header from an object store would fetch that much of its file anyway.
+    for position, sample in enumerate(prefetched(unit.samples(), REMOTE_BUFFER_BYTES)):
         with watchdog.watching(position):
             probe_once = functools.cache(probe)  # the prober forgets, and a sample may have very many items
             for profile, tokenise in zip(job.profiles, _tokenisers(job), strict=True):

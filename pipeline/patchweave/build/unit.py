@@ -21,7 +21,8 @@ from patchweave.shards.manifest import ShardFile, shard_name
 from patchweave.shards.reader import MediaTable
 from patchweave.shards.schema import budget_table
 from patchweave.shards.writer import MediaWriter, new_file, sample_table, write_shard
-from patchweave.sources.blobs import prefetched, unpacked
+from patchweave.sources.blobs import unpacked
+from patchweave.sources.prefetch import prefetched
 from patchweave.state.earlier import Holding
 from patchweave.state.inputs import INPUT, UNKNOWN, Flag, over_items
 from patchweave.state.receipts import Receipt, pack_origins

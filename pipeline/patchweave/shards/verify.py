@@ -141,7 +141,7 @@ def _inconsistent_rows(description: Description, samples: SampleTable, media: Me
     starts, stops = (values[name] + offsets[holders] for name in ("item_starts", "item_stops"))
     earliest = np.maximum(offsets[holders], np.append(0, stops)[:-1])
     if (is_misplaced := (starts < earliest) | (stops <= starts) | (stops > offsets[holders + 1])).any():
-        return holders[is_misplaced]
+        return np.compress(is_misplaced, holders)
 
     # For each position: its sample, the number of items begun so far, and whether it lies in the last of those.
     rows = np.repeat(np.arange(len(samples)), np.diff(offsets))

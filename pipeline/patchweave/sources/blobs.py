@@ -5,8 +5,7 @@ import errno
 import io
 import json
 import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import IO
 
 import xxhash
@@ -18,11 +17,9 @@ from patchweave.samples import Blob, Sample, blobs_of, map_blobs
 from patchweave.sources.cursor import CHANGED, CHUNK_BYTES, IN_MEMORY_BYTES, Cursor, follow
 from patchweave.sources.locate import decode_base64
 from patchweave.sources.names import is_gzipped
-from patchweave.storage import files
 from patchweave.storage.streams import open_stream
 
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
-_PREFETCH_BYTES = 2**24
 
 
 @contextlib.contextmanager
@@ -63,24 +60,6 @@ def content_hash(blob: Blob) -> int:
     return digest.intdigest()
 
 
-def prefetched(samples: Sequence[Sample]) -> list[Sample]:
-    """Fetch a unit's small remote files together, since one at a time is all waiting."""
-    wanted, room = [], IN_MEMORY_BYTES
-    for blob in dict.fromkeys(blob for sample in samples for blob in blobs_of(sample)):
-        if files.is_remote(blob.location) and _is_plain(blob) and 0 < blob.size <= min(room, _PREFETCH_BYTES):
-            wanted.append(blob)
-            room -= blob.size
-    if not wanted:
-        return list(samples)
-
-    def fetch(blob: Blob) -> Blob:
-        return replace(blob, data=files.read_bytes(blob.location, blob.offset or 0, blob.size, blob.etag))
-
-    with ThreadPoolExecutor(16) as threads:
-        fetched = dict(zip(wanted, threads.map(fetch, wanted), strict=True))
-    return [map_blobs(sample, lambda blob: fetched.get(blob, blob)) for sample in samples]
-
-
 def unpacked(sample: Sample) -> Sample:
     """Give a sample the bytes of files that can only be read forwards, since probing and decoding each read them."""
 
@@ -89,19 +68,20 @@ def unpacked(sample: Sample) -> Sample:
             return replace(blob, data=file.read())
         return blob
 
-    if all(map(_is_plain, blobs_of(sample))):
+    if all(map(is_plain, blobs_of(sample))):
         return sample
-    return map_blobs(sample, lambda blob: blob if _is_plain(blob) or blob.size > IN_MEMORY_BYTES else read(blob))
+    return map_blobs(sample, lambda blob: blob if is_plain(blob) or blob.size > IN_MEMORY_BYTES else read(blob))
 
 
-def _is_plain(blob: Blob) -> bool:
+def is_plain(blob: Blob) -> bool:
+    """Tell whether a blob's bytes lie as they are in its file."""
     return not (blob.problem or blob.inner or (blob.offset is not None and is_gzipped(blob.location)))
 
 
 def _open(blob: Blob) -> contextlib.AbstractContextManager[IO[bytes]]:
     if blob.data is not None:
         return io.BytesIO(blob.data)
-    if _is_plain(blob):
+    if is_plain(blob):
         return open_stream(blob.location, blob.size, blob.offset, blob.etag)
     with watchdog.paused(), _cursor.lock:
         if blob.offset is None:

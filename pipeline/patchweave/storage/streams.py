@@ -8,7 +8,7 @@ from typing import IO, Any
 from patchweave.errors import StorageError
 from patchweave.storage import files
 
-_REMOTE_BUFFER_BYTES = 2**20
+REMOTE_BUFFER_BYTES = 2**20
 
 
 class _Range(io.RawIOBase):
@@ -65,7 +65,7 @@ def open_stream(location: str, size: int, offset: int | None = None, etag: str |
         return
     source = _Range(location, offset or 0, size, etag)
     try:
-        yield io.BufferedReader(source, _REMOTE_BUFFER_BYTES if remote else 2**16)
+        yield io.BufferedReader(source, REMOTE_BUFFER_BYTES if remote else 2**16)
     finally:
         # Decoders take a failed read for the end of the file. Whatever they made of that, storage is to blame.
         if source.failure:
