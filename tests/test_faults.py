@@ -44,7 +44,8 @@ def with_module(folder, name, source):
 
 @pytest.fixture(scope="module")
 def sabotaged(tmp_path_factory):
-    return with_module(tmp_path_factory.mktemp("sabotage"), "sitecustomize", SABOTAGE)
+    environment = with_module(tmp_path_factory.mktemp("sabotage"), "sitecustomize", SABOTAGE)
+    return environment | {"RAY_worker_register_timeout_seconds": "15"}  # its wait for a worker killed as it starts
 
 
 @pytest.fixture(scope="module")

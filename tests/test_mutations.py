@@ -211,6 +211,19 @@ def test_an_arrow_file_that_states_endless_rows_is_refused(tmp_path):
         found_in(tmp_path / "a.arrow")
 
 
+def test_an_arrow_stream_whose_later_batch_reads_as_its_end_is_refused(tmp_path):
+    batch = pa.record_batch({"image": ["a.png"]})
+    with open(tmp_path / "a.arrow", "wb") as file, pa.ipc.new_stream(file, batch.schema) as writer:
+        writer.write_batch(batch)
+        second = file.tell()
+        writer.write_batch(batch)
+    assert len(read(tmp_path / "a.arrow")) == 2
+    data = (tmp_path / "a.arrow").read_bytes()
+    (tmp_path / "a.arrow").write_bytes(data[: second + 4] + bytes(4) + data[second + 8 :])
+    with pytest.raises(patchweave.UsageError, match="end marker"):
+        read(tmp_path / "a.arrow")
+
+
 def test_mutated_configs(tmp_path):
     draws, recipes, outcomes = random.Random(0), sorted((ROOT / "configs").iterdir()), Counter()
     profile = {

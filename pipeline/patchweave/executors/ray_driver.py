@@ -29,7 +29,10 @@ def main() -> None:
     folder = os.environ["PATCHWEAVE_RAY_FOLDER"]
     parent = connect_to_parent(lambda: ray_start.clean_up(folder))
     os.chdir(folder)  # Ray puts its driver's working folder on every worker's module path
-    asyncio.run(_Driver(parent, parent.recv()).serve())
+    try:
+        asyncio.run(_Driver(parent, parent.recv()).serve())
+    finally:  # a parent's death also closes its socket, and this thread may be the first to see that
+        ray_start.clean_up(folder)
 
 
 class _Driver:

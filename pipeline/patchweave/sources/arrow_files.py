@@ -67,8 +67,9 @@ def _parquet(parquet: Any) -> ArrowFile:
 def _ipc(mapped: Any) -> ArrowFile:
     is_stream = mapped.read_at(6, 0) != b"ARROW1"  # `datasets` saves streams
     table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(mapped).read_all()
-    if is_stream and mapped.read_at(8, mapped.tell() - 8) != b"\xff" * 4 + bytes(4):
-        raise pa.ArrowInvalid("it has no end marker")  # Arrow takes a cut between batches for the end
+    # Arrow takes a cut between batches for the end, and so it does zeros in place of a batch's length.
+    if is_stream and (mapped.tell(), mapped.read_at(8, mapped.tell() - 8)) != (mapped.size(), b"\xff" * 4 + bytes(4)):
+        raise pa.ArrowInvalid("it does not end with its end marker")
     table.validate()
     whole = table.to_batches()
     groups = [(len(batch), batch.get_total_buffer_size()) for batch in whole]
