@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import patchweave
+from patchweave.executors import ray_executor
 from support import SMALL, SMALL_FLAGS, by_id, descendants, is_gone, noise, run, started, tree, wait_for
 
 pytestmark = pytest.mark.slow
@@ -135,6 +136,27 @@ def test_losing_our_ray_fails_the_build_which_resumes(victim, build, photos, unb
     wait_for(lambda: all(map(is_gone, family)), 10)
     run("build", photos, "-o", tmp_path, *FLAGS)
     assert tree(tmp_path) == unbroken
+
+
+def test_a_worker_that_dies_as_ray_starts_leaves_no_process_and_costs_only_time(
+    photos, unbroken, tmp_path, monkeypatch
+):
+    death = tmp_path / "death"
+    source = f"""
+import os, sys
+if "default_worker" in str(sys.orig_argv) and not os.path.exists({str(death)!r}):
+    open({str(death)!r}, "w"), os._exit(1)
+"""
+    environment = with_module(tmp_path, "sitecustomize", source)
+    with started("build", photos, "-o", tmp_path / "out", *FLAGS, "--ray", "local", env=environment) as process:
+        wait_for(death.exists), time.sleep(2)
+        family = descendants(process)
+        folder = descendants(process, "ray_driver")[0].cwd()
+    wait_for(lambda: all(map(is_gone, family)) and not os.path.exists(folder), 10)
+
+    death.unlink(), monkeypatch.syspath_prepend(tmp_path), monkeypatch.setattr(ray_executor, "_START_SECONDS", (10, 90))
+    patchweave.build(photos, tmp_path / "out", **SMALL, shard_samples=8, ray="local")
+    assert death.exists() and tree(tmp_path / "out") == unbroken
 
 
 def test_a_ray_that_cannot_start_shows_why(photos, tmp_path):

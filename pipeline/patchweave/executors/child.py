@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
@@ -63,16 +63,17 @@ class Child:
         self._log.close()
 
 
-def connect_to_parent(clean_up: Callable[[], None] = lambda: None) -> Connection:
-    """Return the child's end of the socket, and arrange to exit when the parent stops us or dies."""
-
-    def exit_when_standard_input_closes() -> None:
-        os.read(0, 1)
-        try:
-            clean_up()
-        finally:
-            os._exit(0)
-
-    threading.Thread(target=exit_when_standard_input_closes, daemon=True).start()
+def connect_to_parent() -> Connection:
+    """Return the child's end of the socket."""
     os.set_inheritable(int(sys.argv[1]), False)
     return Connection(int(sys.argv[1]))
+
+
+def exit_with_parent() -> None:
+    """Arrange to exit when the parent stops us or dies, either of which closes our standard input."""
+
+    def wait_and_exit() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=wait_and_exit, daemon=True).start()

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from patchweave import watchdog
-from patchweave.executors.child import Child, connect_to_parent
+from patchweave.executors.child import Child, connect_to_parent, exit_with_parent
 from patchweave.executors.tasks import Call, Death, Outcome, execute, prepare_worker
 
 
@@ -98,6 +98,7 @@ def main() -> None:
     """The worker's side of `WorkerProcess`."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is expected here, and handled
     parent = connect_to_parent()
+    exit_with_parent()
     prepare_worker(parent.recv())
     while True:
         parent.send_bytes(execute(parent.recv(), trail=int(sys.argv[2])))

@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import os
+import subprocess
+import sys
 from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -27,12 +29,10 @@ _run_call = ray.remote(max_retries=0)(run_call)
 
 def main() -> None:
     folder = os.environ["PATCHWEAVE_RAY_FOLDER"]
-    parent = connect_to_parent(lambda: ray_start.clean_up(folder))
+    parent = connect_to_parent()
+    subprocess.Popen([sys.executable, "-P", "-m", "patchweave.executors.ray_guard", folder, str(os.getpid())])
     os.chdir(folder)  # Ray puts its driver's working folder on every worker's module path
-    try:
-        asyncio.run(_Driver(parent, parent.recv()).serve())
-    finally:  # a parent's death also closes its socket, and this thread may be the first to see that
-        ray_start.clean_up(folder)
+    asyncio.run(_Driver(parent, parent.recv()).serve())
 
 
 class _Driver:

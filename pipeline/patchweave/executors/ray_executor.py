@@ -18,7 +18,7 @@ from patchweave.errors import PatchweaveError
 from patchweave.executors.child import Child
 from patchweave.executors.tasks import Call, Outcome
 
-_START_SECONDS = 180
+_START_SECONDS = (30, 60, 120)  # for each attempt. Ray waits for ever for a first worker that has died.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
@@ -39,8 +39,22 @@ class RaySettings(NamedTuple):
     preload: tuple[str, ...]
 
 
+def start_ray(settings: RaySettings) -> "RayExecutor":
+    for seconds in _START_SECONDS:
+        with contextlib.ExitStack() as stack:
+            executor = stack.enter_context(contextlib.closing(RayExecutor(settings)))
+            if wait([executor.started], seconds).done:
+                executor.started.result()
+                stack.pop_all()
+                return executor
+            failure = f"Ray did not start within {seconds} s. {executor.last_words()}"
+        _log.info("%s", failure)
+    raise PatchweaveError(failure)
+
+
 class RayExecutor:
-    def __init__(self, address: str, cpus: int, wants_gpu: bool, preload: tuple[str, ...]) -> None:
+    def __init__(self, settings: RaySettings) -> None:
+        address = settings.address
         self.name, self.count = "ray" if address == "local" else "cluster", 0
         # Ray's sockets go here, and their paths are limited to about 100 bytes.
         self._folder = tempfile.mkdtemp(prefix="pw", dir=None if len(tempfile.gettempdir()) <= 20 else "/tmp")
@@ -51,15 +65,8 @@ class RayExecutor:
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._failure: PatchweaveError | None = None
         self._listener = threading.Thread(target=self._listen, daemon=True)
+        self.started, self.last_words = self._ask(settings), self._child.last_words
         self._listener.start()
-        try:
-            started = self._ask(RaySettings(address, cpus, wants_gpu, preload))
-            if not wait([started], _START_SECONDS).done:
-                raise PatchweaveError(f"Ray did not start within {_START_SECONDS} s. {self._child.last_words()}")
-            started.result()
-        except BaseException:
-            self.close()
-            raise
 
     def submit(self, call: Call) -> Future[Outcome]:
         return self._ask(call)

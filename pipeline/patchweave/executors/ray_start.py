@@ -1,9 +1,7 @@
 """Starts our own Ray, or joins a cluster, through `ray.init` alone."""
 
-import contextlib
 import logging
 import os
-import shutil
 import socket
 from pathlib import Path
 
@@ -41,18 +39,3 @@ def join(address: str) -> None:
     if port.isdigit() and "://" not in address:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     ray.init(address, **_QUIET)
-
-
-def clean_up(folder: str) -> None:
-    """Kill whatever Ray has started. A graceful exit takes over a second, and saves nothing that we need."""
-    while alive := [process for process in psutil.Process().children(recursive=True) if _is_running(process)]:
-        for process in reversed(alive):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

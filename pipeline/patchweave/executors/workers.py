@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from patchweave.config.settings import JobSettings
 from patchweave.executors.processes import ProcessExecutor
-from patchweave.executors.ray_executor import RayExecutor
+from patchweave.executors.ray_executor import RaySettings, start_ray
 from patchweave.executors.retries import task_to_retry
 from patchweave.executors.tasks import Call, Death, Outcome, Task
 from patchweave.storage import claims
@@ -106,7 +106,7 @@ class Workers:
             self._processes.warm_up(math.ceil(min(estimated_seconds, self.count)))
         else:
             self._processes.finish()
-            self._executor = RayExecutor(choice, self.count, self.wants_gpu, self._preload)
+            self._executor = start_ray(RaySettings(choice, self.count, self.wants_gpu, self._preload))
             self._executor.check_paths(self._paths)
         self.name = self._executor.name
         _log.info("running on %s with %d workers, for about %.0f s of work", self.name, self.count, estimated_seconds)
