@@ -111,6 +111,7 @@ def test_a_large_folder_is_listed_in_chunks_and_a_small_one_here(tmp_path):
     found = found_in(tmp_path, others=(others := Counter()), prompt="Q")
     assert list(map(type, found)) == [Listing] * 3
     samples = in_a_worker(found)
+    assert {sample.container for sample in samples} == {str(tmp_path)}
     assert [sample.id for sample in samples] == [f"{number:04}.jpg" for number in range(4200)]
     assert line_of(samples[-1]) == "user: [4199.jpg]Q | assistant!: last" and others == {".txt": 1}
     assert not any(isinstance(entry, Listing) for entry in found_in(tmp_path / "00*"))
